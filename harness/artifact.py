@@ -1,0 +1,250 @@
+"""The artifact on disk: its manifest, its build record, and writing it whole or not at all."""
+
+import ctypes
+import hashlib
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from harness.errors import InputError, MachineError
+from harness.journal import Finding
+
+FORMAT = "relax-harness"
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+BUILD_RECORD = "build.json"
+LIBRARY = "model.so"
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "TensorSpec":
+        return cls(data["name"], data["dtype"], tuple(data["shape"]))
+
+
+@dataclass(frozen=True)
+class RegionSpec:
+    """A TensorRT region. The library calls it as `symbol(*inputs, *outputs)`."""
+
+    symbol: str
+    onnx: str
+    engine: str | None
+    inputs: list[TensorSpec]
+    outputs: list[TensorSpec]
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "RegionSpec":
+        return cls(**data | _tensor_lists(data))
+
+
+@dataclass(frozen=True)
+class KernelSpec:
+    """CUDA kernels: a cubin for `arch`, and PTX that the driver compiles for later GPUs."""
+
+    arch: str
+    source: str
+    cubin: str
+    ptx: str
+
+
+@dataclass
+class Manifest:
+    """All that follows from the model, the options and the versions, and nothing else."""
+
+    target: str
+    precision: str
+    arch: str
+    inputs: list[TensorSpec]
+    outputs: list[TensorSpec]
+    model_sha256: str
+    versions: dict[str, str]
+    host: dict[str, Any]
+    capture_obstacle: str | None = None
+    regions: list[RegionSpec] = field(default_factory=list)
+    kernels: KernelSpec | None = None
+    constants: str | None = None
+    rewrites: list[Finding] = field(default_factory=list)
+    metadata: dict[str, str] = field(default_factory=dict)
+    files: dict[str, str] = field(default_factory=dict)
+
+    def to_json(self) -> dict[str, Any]:
+        return {"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(self)}
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Manifest":
+        fields = {key: value for key, value in data.items() if not key.startswith("format")}
+        fields |= _tensor_lists(data)
+        fields["regions"] = [RegionSpec.from_json(region) for region in data["regions"]]
+        fields["kernels"] = data["kernels"] and KernelSpec(**data["kernels"])
+        fields["rewrites"] = [Finding(**rewrite) for rewrite in data["rewrites"]]
+        return cls(**fields)
+
+    def needed_files(self) -> list[str]:
+        """Every file but the engines, which can be built again from their regions."""
+        names = [LIBRARY, *(region.onnx for region in self.regions)]
+        if self.kernels:
+            names += [self.kernels.source, self.kernels.cubin, self.kernels.ptx]
+        return names + ([self.constants] if self.constants else [])
+
+
+def _tensor_lists(data: dict[str, Any]) -> dict[str, list[TensorSpec]]:
+    return {key: list(map(TensorSpec.from_json, data[key])) for key in ("inputs", "outputs")}
+
+
+@dataclass(frozen=True)
+class Artifact:
+    folder: Path
+    manifest: Manifest
+    build_record: dict[str, Any]
+
+    @classmethod
+    def open(cls, path: str | os.PathLike[str]) -> "Artifact":
+        """Read an artifact and check its files against their hashes."""
+        folder = Path(path).resolve()
+        if not (folder / MANIFEST).is_file():
+            raise InputError(
+                f"{path} is not an artifact: it has no {MANIFEST}. Make one with `harness compile`."
+            )
+        try:
+            data = json.loads((folder / MANIFEST).read_bytes())
+            version = data["format_version"]
+            manifest = Manifest.from_json(data) if version <= FORMAT_VERSION else None
+            record = folder / BUILD_RECORD
+            build_record = dict(json.loads(record.read_bytes())) if record.exists() else {}
+        except (ValueError, KeyError, TypeError, OSError) as error:
+            raise _damaged(path, f"{MANIFEST} or {BUILD_RECORD} is unreadable: {error}") from error
+        if manifest is None:
+            raise InputError(
+                f"{path} has format {version}, and this release reads up to {FORMAT_VERSION}. "
+                "Run: pip install --upgrade relax-harness"
+            )
+        for name in manifest.needed_files():
+            if not (folder / name).is_file():
+                raise _damaged(path, f"{name} is missing")
+            if sha256(folder / name) != manifest.files.get(name):
+                raise _damaged(path, f"{name} does not match its hash")
+        return cls(folder, manifest, build_record)
+
+
+def _damaged(path: str | os.PathLike[str], why: str) -> InputError:
+    return InputError(f"The artifact {path} is damaged: {why}. Copy or compile it again.")
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def seal(folder: Path, manifest: Manifest, build_record: dict[str, Any]) -> None:
+    """Hash the files in `folder`, and write the manifest and the build record beside them."""
+    manifest.files = {name: sha256(folder / name) for name in sorted(manifest.needed_files())}
+    for name, data in ((MANIFEST, manifest.to_json()), (BUILD_RECORD, build_record)):
+        (folder / name).write_text(json.dumps(data, indent=2) + "\n")
+
+
+def require_replaceable(destination: Path) -> None:
+    """Only nothing, an empty folder or an artifact may be written over."""
+    if not destination.exists() or (destination.is_dir() and not any(destination.iterdir())):
+        return
+    try:
+        manifest = json.loads((destination / MANIFEST).read_bytes())
+        ours = {MANIFEST, BUILD_RECORD, *manifest["files"]} if manifest["format"] == FORMAT else ()
+        engines = {region["engine"] for region in manifest["regions"]}
+    except (OSError, ValueError, KeyError, TypeError):
+        ours = ()
+    if not ours:
+        raise InputError(f"{destination} exists and is not an artifact. Choose another -o.")
+    for path in destination.rglob("*"):
+        name = path.relative_to(destination).as_posix()
+        if not path.is_dir() and name not in ours and name not in engines:
+            raise InputError(
+                f"{destination} holds {name}, which is no part of the artifact and would be lost. "
+                "Move it, or choose another -o."
+            )
+
+
+@contextmanager
+def staged_folder(destination: Path) -> Iterator[Path]:
+    """Give an empty folder, which takes the place of `destination` if the block succeeds."""
+    destination = destination.resolve()
+    require_replaceable(destination)
+    staging = _sibling(destination)
+    try:
+        with _explaining_write_errors(destination):
+            staging.mkdir(parents=True)
+            yield staging
+            for path in staging.rglob("*"):
+                _flush(path)
+            require_replaceable(destination)
+            _swap_in(staging, destination)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+@contextmanager
+def staged_file(destination: Path) -> Iterator[Path]:
+    """Give a path, whose file takes the place of `destination` if the block succeeds."""
+    staging = _sibling(destination)
+    with _explaining_write_errors(destination):
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield staging
+            _flush(staging)
+            staging.replace(destination)
+        finally:
+            staging.unlink(missing_ok=True)
+
+
+def _sibling(path: Path) -> Path:
+    return path.parent / f".{path.name}.{uuid.uuid4().hex[:12]}.partial"
+
+
+@contextmanager
+def _explaining_write_errors(destination: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        bad_path = PermissionError | NotADirectoryError | IsADirectoryError | FileExistsError
+        kind = InputError if isinstance(error, bad_path) else MachineError
+        raise kind(f"Cannot write {destination}: {error.strerror or error}.") from error
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _swap_in(staging: Path, destination: Path) -> None:
+    """Afterwards `staging` holds whatever `destination` held."""
+    try:
+        staging.rename(destination)
+        return
+    except OSError:
+        if not destination.is_dir():
+            raise
+    current_folder, exchange = -100, 2  # AT_FDCWD, RENAME_EXCHANGE
+    renameat2 = ctypes.CDLL(None).renameat2
+    if renameat2(current_folder, bytes(staging), current_folder, bytes(destination), exchange) == 0:
+        return
+    # The file system cannot exchange (NFS): the old artifact stays whole, under another name.
+    old = destination.rename(_sibling(destination))
+    try:
+        staging.rename(destination)
+    except OSError:
+        old.rename(destination)
+        raise
+    old.rename(staging)

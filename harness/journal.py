@@ -1,0 +1,41 @@
+"""What a build has to tell its user: findings, rewrites and where the time went."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+log = logging.getLogger("harness")
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: str
+    node: str | None
+    message: str
+
+
+@dataclass
+class Journal:
+    findings: list[Finding] = field(default_factory=list)
+    rewrites: list[Finding] = field(default_factory=list)
+    seconds: dict[str, float] = field(default_factory=dict)
+
+    def found(self, kind: str, node: str | None, message: str) -> None:
+        """Record something that the user should know."""
+        self.findings.append(Finding(kind, node, message))
+
+    def rewrote(self, kind: str, node: str | None, message: str) -> None:
+        """Record a change to what the model accepts or computes."""
+        self.rewrites.append(Finding(kind, node, message))
+
+    @contextmanager
+    def stage(self, name: str, activity: str) -> Iterator[None]:
+        """Announce a step and add its duration to `seconds`."""
+        log.info(activity)
+        start = time.perf_counter()
+        try:
+            yield
+        finally:
+            self.seconds[name] = self.seconds.get(name, 0.0) + time.perf_counter() - start

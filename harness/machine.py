@@ -1,0 +1,101 @@
+"""What this machine has: packages, CPUs, a GPU and a cache folder."""
+
+import ctypes
+import functools
+import importlib.metadata
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from harness.errors import MachineError
+
+PINNED = {"apache-tvm": "0.27.0.post1", "apache-tvm-ffi": "0.1.14.post1"}
+_ATTRIBUTE_MAJOR, _ATTRIBUTE_MINOR = 75, 76
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    capability: int
+    driver_cuda_major: int
+
+    @property
+    def arch(self) -> str:
+        return f"sm_{self.capability}"
+
+
+@functools.cache
+def find_gpu(index: int = 0) -> Gpu | None:
+    """Ask the driver, which is there even where CUDA's packages are not."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return None
+    device, major, minor, version = (ctypes.c_int() for _ in range(4))
+    if driver.cuInit(0) or driver.cuDeviceGet(ctypes.byref(device), index):
+        return None
+    name = ctypes.create_string_buffer(256)
+    driver.cuDeviceGetName(name, len(name), device)
+    driver.cuDeviceGetAttribute(ctypes.byref(major), _ATTRIBUTE_MAJOR, device)
+    driver.cuDeviceGetAttribute(ctypes.byref(minor), _ATTRIBUTE_MINOR, device)
+    driver.cuDriverGetVersion(ctypes.byref(version))
+    return Gpu(name.value.decode(), major.value * 10 + minor.value, version.value // 1000)
+
+
+def installed_version(distribution: str) -> str | None:
+    try:
+        return importlib.metadata.version(distribution)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def require_pinned_tvm() -> None:
+    for name, wanted in PINNED.items():
+        found = installed_version(name)
+        if found != wanted:
+            pins = " ".join(f"{name}=={version}" for name, version in PINNED.items())
+            raise MachineError(
+                f"{name} {wanted} is needed, but {found or 'none'} is installed. "
+                f"Run: pip install {pins}"
+            )
+
+
+def cache_folder(purpose: str) -> Path:
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "harness", purpose)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise MachineError(
+            f"Cannot create the cache {folder}: {error.strerror}. "
+            "Set XDG_CACHE_HOME to a folder that can be written."
+        ) from error
+    return folder
+
+
+def allowed_cpus() -> list[int]:
+    return sorted(os.sched_getaffinity(0))
+
+
+def physical_cores() -> int:
+    """How many distinct cores the process may run on; hyper-threads add little to a convolution."""
+    cores = set()
+    for cpu in allowed_cpus():
+        siblings = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+        cores.add(siblings.read_text() if siblings.exists() else str(cpu))
+    return len(cores)
+
+
+@functools.cache
+def _cpu_info() -> dict[str, str]:
+    first = Path("/proc/cpuinfo").read_text().split("\n\n")[0]
+    fields = (line.partition(":") for line in first.splitlines())
+    return {key.strip(): value.strip() for key, _, value in fields}
+
+
+def cpu_name() -> str:
+    return _cpu_info().get("model name", os.uname().machine)
+
+
+def cpu_features() -> frozenset[str]:
+    info = _cpu_info()
+    return frozenset((info.get("flags") or info.get("Features", "")).split())

@@ -1,0 +1,115 @@
+"""What a user may ask of a build, and the syntax of the flags that say it."""
+
+import difflib
+import json
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from harness.errors import InputError
+
+TARGETS = ("trt", "cuda", "cpu")
+PRECISIONS = ("fp32", "fp16")
+OLDEST_ARCH = 75
+
+Shape = tuple[int, ...]
+Feeds = dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    """How to turn a model into a static graph. The same for every target."""
+
+    shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    constants: Mapping[str, Any] = field(default_factory=dict)
+    outputs: Sequence[str] = ()
+    precision: str = "fp32"
+    samples: Sequence[Feeds] = ()
+
+    def __post_init__(self) -> None:
+        require_choice("precision", self.precision, PRECISIONS)
+        for name, shape in self.shapes.items():
+            if not all(isinstance(size, int | np.integer) and size > 0 for size in shape):
+                raise InputError(f"The shape of '{name}' must be positive integers, not {shape}.")
+
+
+@dataclass(frozen=True)
+class BuildOptions:
+    """How to build a static graph for one target."""
+
+    target: str
+    arch: str | None = None
+    exclude: Sequence[str] = ()
+    require_full: bool = False
+    dry_run: bool = False
+    strict: bool = False
+    dump: Path | None = None
+
+    def __post_init__(self) -> None:
+        require_choice("target", self.target, TARGETS)
+        if self.target != "trt" and (self.exclude or self.require_full):
+            raise InputError("--exclude and --require-full apply to --target trt only.")
+        if self.target != "cpu" and self.arch is not None:
+            compute_capability(self.arch)
+
+
+def compute_capability(arch: str) -> int:
+    """`sm_89` gives 89."""
+    match = re.fullmatch(r"sm_(\d{2,3})a?", arch)
+    if not match or int(match[1]) < OLDEST_ARCH:
+        raise InputError(f"--arch takes sm_{OLDEST_ARCH} or later, such as sm_89, not '{arch}'.")
+    return int(match[1])
+
+
+def require_choice(what: str, value: str, choices: Collection[str]) -> None:
+    if value in choices:
+        return
+    if len(choices) <= 8:
+        raise InputError(f"Unknown {what} '{value}'. Choose from: {', '.join(choices)}.")
+    nearest = difflib.get_close_matches(value, choices, n=3)
+    hint = f" Nearest: {', '.join(nearest)}." if nearest else ""
+    raise InputError(f"Unknown {what} '{value}'.{hint}")
+
+
+def format_shape(shape: Iterable[object]) -> str:
+    return "x".join(map(str, shape)) or "scalar"
+
+
+def parse_shapes(flags: Iterable[str]) -> dict[str, Shape]:
+    """Read `NAME:1x3x8x8`, `NAME:1,3,8,8` or `NAME:[1,3,8,8]`. Names may hold colons."""
+    shapes: dict[str, Shape] = {}
+    for flag in flags:
+        name, _, text = flag.rpartition(":")
+        text = text.strip()
+        sizes = text[1:-1] if text.startswith("[") and text.endswith("]") else text
+        if not name or not (text == "[]" or re.fullmatch(r" *\d+( *[x,] *\d+)* *", sizes)):
+            raise InputError(f"Cannot read --shape '{flag}'. Write it as NAME:1x3x640x640.")
+        if name in shapes:
+            raise InputError(f"--shape is given twice for '{name}'.")
+        shapes[name] = tuple(map(int, re.findall(r"\d+", sizes)))
+    return shapes
+
+
+def parse_constants(flags: Iterable[str]) -> dict[str, Any]:
+    """Read `NAME=VALUE`: a number, a boolean, a list of them, or the path of a .npy file."""
+    constants: dict[str, Any] = {}
+    for flag in flags:
+        name, _, text = flag.rpartition("=")
+        try:
+            if not name:
+                raise ValueError("no name")
+            if text.endswith(".npy"):
+                constants[name] = np.load(text, allow_pickle=False)
+            else:
+                listed = f"[{text}]" if "," in text and "[" not in text else text
+                constants[name] = json.loads(listed.lower())
+        except (ValueError, OSError, EOFError) as error:
+            raise InputError(
+                f"Cannot read --const '{flag}' ({error}). "
+                "Write it as NAME=0.5, NAME=true, NAME=[480,640] or NAME=values.npy."
+            ) from error
+    return constants
