@@ -1,0 +1,1 @@
+"""ONNX to ONNX: everything that is decided before TVM sees the model."""

@@ -1,0 +1,1 @@
+"""Questions about an ONNX model. None changes it."""

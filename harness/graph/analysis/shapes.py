@@ -1,0 +1,88 @@
+"""Types and shapes of one node's outputs, from those of its inputs."""
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from harness.errors import InputError, UnsupportedError
+from harness.graph.edit import attribute, constant_of, operand, operands, static_shape, subgraphs
+from harness.options import format_shape
+
+_LARGEST_SHAPE_OPERAND = 4096
+# Earlier schemas count a last ceil_mode window that starts in the padding. No runtime computes it.
+_POOLS, _POOL_OPSET = {"MaxPool", "AveragePool", "LpPool"}, 22
+
+
+def infer_outputs(node: ir.Node, opset: int) -> None:
+    """Set what can be known of the outputs. A node's subgraphs must have been inferred already."""
+    for value in node.outputs:
+        value.shape = None
+    if subgraphs(node):
+        _infer_control_flow(node)
+    elif node.domain == "" and all(value.type is not None for value in operands(node)):
+        _infer_from_schema(node, max(opset, _POOL_OPSET) if node.op_type in _POOLS else opset)
+        if node.op_type in ("Resize", "Upsample"):
+            _infer_scaled_shape(node, opset)
+
+
+def _infer_from_schema(node: ir.Node, opset: int) -> None:
+    if not onnx.defs.has(node.op_type, opset):
+        raise UnsupportedError(str(node.name), node.op_type, f"opset {opset} has no such operator.")
+    types, data = {}, {}
+    for value in operands(node):
+        types[str(value.name)] = ir.serde.serialize_value(value).type
+        if value.const_value is not None and value.const_value.size <= _LARGEST_SHAPE_OPERAND:
+            data[str(value.name)] = ir.serde.serialize_tensor(value.const_value)
+    try:
+        inferred = onnx.shape_inference.infer_node_outputs(
+            onnx.defs.get_schema(node.op_type, opset),
+            ir.serde.serialize_node(node),
+            types,
+            data,
+            opset_imports=[onnx.helper.make_opsetid("", opset)],
+        )
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
+        given = ", ".join(_describe(value) for value in operands(node))
+        raise InputError(
+            f"Node '{node.name}' ({node.op_type}) cannot take {given}: {error}. "
+            "Check the model and any --shape."
+        ) from error
+    for value in node.outputs:
+        if proto := inferred.get(value.name or ""):
+            value.type = ir.serde.deserialize_type_proto_for_type(proto)
+            value.shape = ir.serde.deserialize_type_proto_for_shape(proto)
+
+
+def _describe(value: ir.Value) -> str:
+    return (
+        f"{value.dtype} {'of unknown shape' if value.shape is None else format_shape(value.shape)}"
+    )
+
+
+def resize_scales(node: ir.Node, opset: int) -> np.ndarray | None:
+    """The constant scales of a Resize or Upsample, one for each axis; None if it gives sizes."""
+    scales = attribute(node, "scales", constant_of(operand(node, 2 if opset >= 11 else 1)))
+    shape = operands(node)[0].shape
+    if scales is None or len(scales) == 0 or shape is None:
+        return None
+    full = np.ones(len(shape), np.float32)
+    full[list(attribute(node, "axes", range(len(shape))))] = scales
+    return full
+
+
+def _infer_scaled_shape(node: ir.Node, opset: int) -> None:
+    """Runtimes multiply in float32, where 10 * 0.7 is 7 and not 6.99."""
+    shape, scales = static_shape(node.inputs[0]), resize_scales(node, opset)
+    if shape is not None and scales is not None:
+        node.outputs[0].shape = ir.Shape([int(n) for n in np.float32(shape) * scales])
+
+
+def _infer_control_flow(node: ir.Node) -> None:
+    bodies = subgraphs(node)
+    for index, value in enumerate(node.outputs):
+        results = [body.outputs[index + (node.op_type == "Loop")] for body in bodies]
+        value.type = results[0].type
+        shapes = [result.shape for result in results if result.shape is not None]
+        if node.op_type == "If" and len(shapes) == 2 and len(shapes[0]) == len(shapes[1]):
+            pairs = zip(*shapes, strict=True)
+            value.shape = ir.Shape([a if isinstance(a, int) and a == b else None for a, b in pairs])

@@ -1,0 +1,81 @@
+"""ONNX Runtime on the CPU, as the authority on what a node or a model computes."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import onnxruntime
+from onnxruntime.capi import onnxruntime_pybind11_state as _state
+
+from harness.graph.edit import constant_of, operands
+
+# ONNX Runtime's exceptions have no common base.
+FAILURES: tuple[type[Exception], ...] = (
+    RuntimeError,
+    *(
+        kind
+        for kind in vars(_state).values()
+        if isinstance(kind, type) and issubclass(kind, Exception)
+    ),
+)
+
+
+def open_session(
+    model: Path | onnx.ModelProto,
+    *,
+    optimise: bool = True,
+    threads: int = 0,
+    spin: bool = False,
+    providers: Sequence[Any] = ("CPUExecutionProvider",),
+) -> onnxruntime.InferenceSession:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4  # Failures arrive as exceptions.
+    options.intra_op_num_threads = threads
+    if not spin:
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    if not optimise:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    source = str(model) if isinstance(model, Path) else model.SerializeToString()
+    return onnxruntime.InferenceSession(source, options, providers=providers, enable_fallback=0)
+
+
+def evaluate_node(
+    node: ir.Node, opset: int, feeds: dict[str, np.ndarray] | None = None
+) -> list[np.ndarray | None] | None:
+    """The outputs of a node whose inputs are constants or in `feeds`; None if it cannot be run."""
+    arrays: dict[Any, Any] = {value.name: constant_of(value) for value in operands(node)}
+    arrays |= feeds or {}
+    proto = ir.serde.serialize_node(node)
+    names = [name for name in proto.output if name]
+    graph = onnx.helper.make_graph(
+        [proto],
+        "node",
+        [
+            onnx.helper.make_tensor_value_info(
+                name, onnx.helper.np_dtype_to_tensor_dtype(array.dtype), array.shape
+            )
+            for name, array in arrays.items()
+        ],
+        [onnx.helper.make_empty_tensor_value_info(name) for name in names],
+    )
+    imports = [onnx.helper.make_opsetid("", opset)]
+    model = onnx.helper.make_model(graph, opset_imports=imports, ir_version=10)
+    try:
+        results = open_session(model, optimise=False, threads=1).run(None, arrays)
+    except (_state.NotImplemented, RuntimeError):
+        # ONNX Runtime has no float64 or bfloat16 kernel for many operators.
+        from onnx.reference import ReferenceEvaluator
+
+        try:
+            results = ReferenceEvaluator(model).run(None, arrays)
+        except (RuntimeError, TypeError, ValueError, IndexError):
+            return None
+    except FAILURES:
+        return None
+    if not all(isinstance(result, np.ndarray | np.generic) for result in results):
+        return None
+    by_name = dict(zip(names, map(np.asarray, results), strict=True))
+    return [by_name.get(value.name or "") for value in node.outputs]

@@ -1,0 +1,199 @@
+"""Constant folding, shape arithmetic and decided branches, in one sweep.
+
+Postcondition: every value carries what can be known of its type and shape; every constant is an
+initializer of the main graph; and what remains either depends on a run-time input, is random, is
+a quantisation step, or would be too large to store.
+
+Nodes are visited in dependency order, and each is inferred after its inputs were folded. So one
+sweep reaches the fixed point, in time linear in the number of nodes.
+"""
+
+import math
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir.passes import common
+
+from harness.errors import InputError
+from harness.graph.analysis.shapes import infer_outputs
+from harness.graph.edit import (
+    Editor,
+    attribute,
+    constant_of,
+    is_constant,
+    operands,
+    opset,
+    static_shape,
+    subgraphs,
+)
+from harness.graph.ort import evaluate_node
+from harness.graph.passes.mend_types import mend_types
+from harness.journal import Journal
+
+FOLD_LIMIT_BYTES = 64 << 20
+_NEVER_FOLDED = frozenset(
+    "RandomNormal RandomUniform RandomNormalLike RandomUniformLike Multinomial Bernoulli Dropout "
+    "QuantizeLinear DequantizeLinear DynamicQuantizeLinear".split()
+)
+_RESHAPES = frozenset({"Reshape", "Squeeze", "Unsqueeze", "Flatten"})
+_UNKNOWN_SIZE = -1
+
+
+def fold_constants(model: ir.Model, journal: Journal) -> None:
+    _Folder(model, journal).sweep(model.graph, certain_to_run=True)
+    common.RemoveUnusedNodesPass()(model)
+
+
+class _Folder:
+    def __init__(self, model: ir.Model, journal: Journal) -> None:
+        self.editor, self.opset, self.journal = Editor(model), opset(model), journal
+
+    def sweep(self, graph: ir.Graph, certain_to_run: bool) -> None:
+        self._adopt_initializers(graph)
+        for node in list(graph):
+            try:
+                self._visit(node, certain_to_run)
+            except InputError:
+                # A branch may be invalid for shapes with which it is never taken.
+                if certain_to_run:
+                    raise
+
+    def _adopt_initializers(self, graph: ir.Graph) -> None:
+        main = self.editor.model.graph
+        for index, result in enumerate(graph.outputs):
+            if graph is not main and result.is_initializer():
+                alias = self.editor.node("Identity", [result], f"{result.name}/alias")
+                graph.append(alias)
+                graph.outputs[index] = alias.outputs[0]
+        for name, value in list(graph.initializers.items()):
+            assert value.const_value is not None
+            value.dtype, value.shape = (
+                value.const_value.dtype,
+                ir.Shape(value.const_value.shape.dims),
+            )
+            if graph is not main:
+                main.register_initializer(graph.initializers.pop(name))
+
+    def _visit(self, node: ir.Node, certain_to_run: bool) -> None:
+        if node.domain != "":
+            infer_outputs(node, self.opset)
+        elif node.op_type == "If" and (condition := constant_of(node.inputs[0])) is not None:
+            taken = attribute(node, "then_branch" if condition.all() else "else_branch")
+            self._inline(node, taken, certain_to_run)
+        elif node.op_type == "Constant":
+            self._replace_with_constants(node, [_constant_payload(node)])
+        else:
+            for body in subgraphs(node):
+                for carried in body.inputs[2 if node.op_type == "Loop" else 0 :]:
+                    carried.shape = None  # It may change from one iteration to the next.
+                self.sweep(body, certain_to_run=False)
+            mend_types(node, self.editor, self.journal)
+            infer_outputs(node, self.opset)
+            self._simplify(node)
+
+    def _simplify(self, node: ir.Node) -> None:
+        if _passes_input_through(node):
+            self.editor.replace(node, [node.inputs[0], *[None] * (len(node.outputs) - 1)])
+        elif (results := self._evaluate(node)) is not None:
+            self._replace_with_constants(node, results)
+
+    def _inline(self, node: ir.Node, branch: ir.Graph, certain_to_run: bool) -> None:
+        assert node.graph is not None
+        self.sweep(branch, certain_to_run)
+        moved, results = list(branch), list(branch.outputs)
+        branch.outputs.clear()
+        branch.remove(moved)
+        node.graph.insert_before(node, moved)
+        for inner in moved:
+            if inner.op_type == "Identity" and inner.outputs[0] in results:
+                results = [operands(inner)[0] if r is inner.outputs[0] else r for r in results]
+        self.editor.replace(node, results)
+
+    def _replace_with_constants(self, node: ir.Node, results: list) -> None:
+        constants = [
+            None if result is None else self.editor.constant(f"{value.name}/folded", result)
+            for value, result in zip(node.outputs, results, strict=True)
+        ]
+        self.editor.replace(node, constants)
+
+    def _evaluate(self, node: ir.Node) -> list[np.ndarray | None] | None:
+        if node.op_type in _NEVER_FOLDED or subgraphs(node):
+            return None
+        if node.op_type in ("Shape", "Size"):
+            sizes = _queried_sizes(node)
+            if sizes is None or _UNKNOWN_SIZE in sizes:
+                return None
+            return [sizes if node.op_type == "Shape" else np.array(sizes.prod())]
+        inputs = operands(node)
+        if node.op_type in ("Gather", "Slice") and all(map(is_constant, inputs[1:])):
+            query = inputs[0].producer()
+            if query is not None and query.op_type == "Shape":
+                return self._pick_known_sizes(node, query)
+        if not all(map(is_constant, inputs)) or self._is_too_large(node):
+            return None
+        # Views keep large weights mapped, and spare a session for the commonest nodes.
+        data, shape = constant_of(inputs[0]) if inputs else None, static_shape(node.outputs[0])
+        if data is not None and shape is not None and data.size == math.prod(shape):
+            if node.op_type in _RESHAPES:
+                return [data.reshape(shape)]
+            if node.op_type == "Transpose":
+                return [data.transpose(attribute(node, "perm"))]
+        return evaluate_node(node, self.opset)
+
+    def _pick_known_sizes(self, node: ir.Node, query: ir.Node) -> list[np.ndarray | None] | None:
+        """Some sizes of a shape are known even where others depend on the data."""
+        sizes = _queried_sizes(query)
+        if sizes is None:
+            return None
+        picked = evaluate_node(node, self.opset, {str(query.outputs[0].name): sizes})
+        return None if picked is None or np.any(picked[0] == _UNKNOWN_SIZE) else picked
+
+    def _is_too_large(self, node: ir.Node) -> bool:
+        stored, produced = sum(map(_bytes, operands(node))), sum(map(_bytes, node.outputs))
+        if produced <= max(stored, FOLD_LIMIT_BYTES):
+            return False
+        self.journal.found(
+            "fold_limit",
+            node.name,
+            f"This constant would take {produced >> 20} MiB, so it is computed at run time.",
+        )
+        return True
+
+
+def _bytes(value: ir.Value) -> int:
+    shape = static_shape(value)
+    if shape is None or value.dtype in (None, ir.DataType.STRING):
+        return 0
+    return int(math.prod(shape) * value.dtype.itemsize)
+
+
+def _queried_sizes(node: ir.Node) -> np.ndarray | None:
+    shape = operands(node)[0].shape
+    if shape is None:
+        return None
+    sizes = [dim if isinstance(dim, int) else _UNKNOWN_SIZE for dim in shape]
+    return np.array(sizes[attribute(node, "start") : attribute(node, "end")], np.int64)
+
+
+def _passes_input_through(node: ir.Node) -> bool:
+    if node.op_type == "Identity":
+        return True
+    if node.op_type == "Cast":
+        return operands(node)[0].dtype == node.outputs[0].dtype
+    if node.op_type == "Dropout":
+        training = constant_of(node.inputs[2]) if len(operands(node)) == 3 else False
+        has_mask = any(mask.uses() or mask.is_graph_output() for mask in node.outputs[1:])
+        return training is not None and not training and not has_mask
+    if node.op_type in _RESHAPES or node.op_type == "Expand":
+        shape = static_shape(node.inputs[0])
+        return shape is not None and shape == static_shape(node.outputs[0])
+    return False
+
+
+def _constant_payload(node: ir.Node) -> np.ndarray | ir.TensorProtocol:
+    ((name, payload),) = node.attributes.items()
+    if name == "value":
+        return payload.value
+    if name.startswith(("value_float", "value_int")):
+        return np.array(payload.value, np.float32 if "float" in name else np.int64)
+    raise InputError(f"Node '{node.name}' (Constant) holds a {name}; only dense numbers compile.")

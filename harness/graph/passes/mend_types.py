@@ -1,0 +1,58 @@
+"""Repairs of nodes whose operand types disagree, as some exporters write them.
+
+Postcondition: a Range has three scalars of one type, and no float64 constant meets a narrower
+float in one operation. They run inside the folding sweep, because only then are the types known,
+and so that a float64 chain is narrowed once, at its end.
+"""
+
+import numpy as np
+import onnx_ir as ir
+
+from harness.graph.edit import Editor, constant_of, is_constant, operands
+from harness.journal import Journal
+
+_SAME_TYPE_OPERANDS = frozenset(
+    "Add Sub Mul Div Mod Min Max Sum Mean Concat Clip Where MatMul Gemm PRelu Equal Less Greater "
+    "LessOrEqual GreaterOrEqual".split()
+)
+
+
+def mend_types(node: ir.Node, editor: Editor, journal: Journal) -> None:
+    if node.op_type == "Range":
+        _mend_range(node, editor, journal)
+    elif node.op_type in _SAME_TYPE_OPERANDS:
+        _narrow_float64_constants(node, editor, journal)
+
+
+def _mend_range(node: ir.Node, editor: Editor, journal: Journal) -> None:
+    bounds = [array for value in node.inputs if (array := constant_of(value)) is not None]
+    if len(bounds) != 3 or any(bound.size != 1 for bound in bounds):
+        return
+    types = {bound.dtype for bound in bounds}
+    if len(types) == 1 and not any(bound.ndim for bound in bounds):
+        return
+    floats = [dtype for dtype in types if dtype.kind == "f"]
+    common = np.result_type(*(floats or types))
+    declared = node.outputs[0].dtype
+    if declared is not None and all(bound.astype(declared.numpy()) == bound for bound in bounds):
+        common = declared.numpy()
+    for index, bound in enumerate(bounds):
+        scalar = editor.constant(f"{node.name}/bound", bound.reshape(()).astype(common))
+        node.replace_input_with(index, scalar)
+    if len(types) > 1:
+        journal.rewrote("range_types", node.name, f"Range's mixed operands became {common}.")
+
+
+def _narrow_float64_constants(node: ir.Node, editor: Editor, journal: Journal) -> None:
+    narrow = [v for v in operands(node) if v.dtype in (ir.DataType.FLOAT, ir.DataType.FLOAT16)]
+    wide = [value for value in operands(node) if value.dtype == ir.DataType.DOUBLE]
+    if not narrow or not wide or not all(map(is_constant, wide)):
+        return
+    assert narrow[0].dtype is not None
+    dtype = narrow[0].dtype.numpy()
+    for index, value in enumerate(node.inputs):
+        if value in wide and (array := constant_of(value)) is not None:
+            node.replace_input_with(
+                index, editor.constant(f"{node.name}/narrowed", array.astype(dtype))
+            )
+    journal.rewrote("narrowed_float64", node.name, f"A float64 constant became {dtype}.")

@@ -1,0 +1,42 @@
+"""From a user's model to the static graph that every target starts from."""
+
+from collections import Counter
+
+import onnx_ir as ir
+
+from harness.graph.analysis.samples import checked_samples, sample_inputs
+from harness.graph.edit import all_nodes, operands
+from harness.graph.passes.fix_inputs import fix_inputs
+from harness.graph.passes.fold_constants import fold_constants
+from harness.graph.passes.select_outputs import select_outputs
+from harness.graph.passes.to_fp16 import to_fp16
+from harness.journal import Journal
+from harness.options import ModelOptions
+
+
+def prepare(model: ir.Model, options: ModelOptions, journal: Journal) -> None:
+    with journal.stage("simplify", "Fixing shapes and folding constants"):
+        if options.outputs:
+            select_outputs(model, options.outputs, journal)
+        fix_inputs(model, options.shapes, options.constants, journal)
+        fold_constants(model, journal)
+        _report_float64(model, journal)
+    if options.precision == "fp16":
+        with journal.stage("fp16", "Scanning value ranges for FP16"):
+            samples = checked_samples(model, list(options.samples)) or sample_inputs(model)
+            to_fp16(model, samples, journal)
+
+
+def _report_float64(model: ir.Model, journal: Journal) -> None:
+    for node in all_nodes(model):
+        if any(value.dtype == ir.DataType.DOUBLE for value in (*operands(node), *node.outputs)):
+            journal.found(
+                "runtime_float64",
+                node.name,
+                f"{node.op_type} works on float64 at run time. It keeps that precision, so it "
+                "cannot run on TensorRT; cast to float32 before exporting if you do not need it.",
+            )
+
+
+def count_operators(model: ir.Model) -> dict[str, int]:
+    return dict(Counter(node.op_type for node in all_nodes(model)).most_common())

@@ -1,0 +1,113 @@
+"""Finding, reading and writing ONNX files."""
+
+import os
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import DecodeError
+from onnx_ir.passes import common
+
+from harness.artifact import staged_file
+from harness.errors import InputError, MachineError
+from harness.graph.edit import Editor, all_nodes
+
+_LOOKALIKES = {
+    b"version https://git-lfs": "a Git LFS pointer. Run `git lfs pull`",
+    b"<": "a web page. Download the raw file",
+    b"PK\x03\x04": "a zip archive, such as a PyTorch checkpoint. Export the model to ONNX first",
+}
+_OLDEST_OPSET = 7
+
+
+def locate(source: str | os.PathLike[str]) -> Path:
+    """The local file for a path or an `hf://ORG/REPO/PATH` address."""
+    if str(source).startswith("hf://"):
+        return _download(str(source))
+    path = Path(source)
+    if not path.is_file():
+        raise InputError(f"There is no model file at {path}.")
+    return path
+
+
+def _download(address: str) -> Path:
+    import huggingface_hub
+    from huggingface_hub import errors
+
+    parts = address.removeprefix("hf://").split("/", 2)
+    if len(parts) != 3 or not all(parts):
+        raise InputError(f"Cannot read '{address}'. Write it as hf://ORG/REPO/PATH.")
+    try:
+        return Path(huggingface_hub.hf_hub_download("/".join(parts[:2]), parts[2]))
+    except (errors.RepositoryNotFoundError, errors.RemoteEntryNotFoundError, ValueError) as error:
+        raise InputError(f"Cannot find {address}: {error}") from error
+    except OSError as error:
+        raise MachineError(f"Cannot download {address}: {error}") from error
+
+
+def load(path: Path) -> ir.Model:
+    """Read a model. Its nodes come back sorted and named, and its functions inlined."""
+    try:
+        with path.open("rb") as file:
+            head = file.read(64).lstrip()
+        proto = onnx.load(path, format="protobuf", load_external_data=False)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    except DecodeError:
+        proto = None
+    if proto is None or not proto.graph.output:
+        guesses = (what for magic, what in _LOOKALIKES.items() if head.startswith(magic))
+        guess = next(guesses, "empty, cut short or in another format. Export or download it again")
+        raise InputError(f"{path} is not an ONNX model: it is {guess}.")
+    try:
+        model = ir.from_proto(proto)
+        ir.external_data.set_base_dir(model.graph, path.parent)
+        _map_external_data(model)
+        _normalise(model)
+    except InputError:
+        raise
+    except (ValueError, ir.serde.SerdeError, ir.passes.PassError) as error:
+        raise InputError(f"{path} is not a valid ONNX model: {error.__cause__ or error}") from error
+    return model
+
+
+def _map_external_data(model: ir.Model) -> None:
+    for graph in model.graphs():
+        for value in graph.initializers.values():
+            tensor = value.const_value
+            if isinstance(tensor, ir.ExternalTensor):
+                file, end = Path(tensor.path), (tensor.offset or 0) + tensor.nbytes
+                if not file.is_file() or file.stat().st_size < end:
+                    raise InputError(
+                        f"The weights of '{value.name}' are in {file}, which is missing or cut "
+                        "short. Keep a model's external data beside it."
+                    )
+                # This maps the file, and refuses one outside the model's folder.
+                value.const_value = ir.Tensor(tensor.numpy(), tensor.dtype, name=value.name)
+
+
+def _normalise(model: ir.Model) -> None:
+    version = model.opset_imports.pop("ai.onnx", None) or model.opset_imports.get("", 0)
+    if version < _OLDEST_OPSET:
+        raise InputError(
+            f"The model uses opset {version}, and {_OLDEST_OPSET} is the oldest that is read. "
+            "Export it again, or upgrade it with onnx.version_converter."
+        )
+    model.opset_imports[""] = version
+    # Before IR version 4 every initializer had to be an input as well.
+    model.ir_version = max(model.ir_version, 4)
+    model.graph.sort()
+    if model.functions:
+        common.InlinePass()(model)
+    editor = Editor(model)
+    for index, node in enumerate(all_nodes(model)):
+        node.name = node.name or editor.fresh_name(f"{node.op_type}_{index}")
+    for value in [*model.graph.outputs, *(v for node in all_nodes(model) for v in node.inputs)]:
+        if value and not (value.producer() or value.is_graph_input() or value.is_initializer()):
+            raise InputError(f"The model reads '{value.name}', which nothing in it produces.")
+    common.NameFixPass()(model)
+
+
+def save(model: ir.Model, path: Path) -> None:
+    with staged_file(path) as staging:
+        staging.write_bytes(ir.to_proto(model).SerializeToString())
