@@ -1,0 +1,16 @@
+"""ONNX to Relax, node by node, remembering which node each binding came from."""
+
+from harness.compiler.importer import (  # noqa: F401  Each adds to the table of converters.
+    elementwise,
+    indexing,
+    layers,
+    movement,
+    norms,
+    quantisation,
+    reductions,
+    resize,
+    stock,
+)
+from harness.compiler.importer.walk import Imported, Origin, import_model
+
+__all__ = ["Imported", "Origin", "import_model"]

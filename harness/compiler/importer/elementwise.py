@@ -1,0 +1,248 @@
+"""Operators that compute each element on its own."""
+
+import functools
+import math
+
+import numpy as np
+from tvm import te, tirx, topi
+from tvm.relax import op as R
+
+from harness.compiler.dataflow import Expr
+from harness.compiler.importer.node import Node, converts
+
+_DIRECT = {
+    "Abs": R.abs,
+    "Acos": R.acos,
+    "Acosh": R.acosh,
+    "Add": R.add,
+    "And": R.logical_and,
+    "Asin": R.asin,
+    "Asinh": R.asinh,
+    "Atan": R.atan,
+    "Atanh": R.atanh,
+    "BitwiseAnd": R.bitwise_and,
+    "BitwiseNot": R.bitwise_not,
+    "BitwiseOr": R.bitwise_or,
+    "BitwiseXor": R.bitwise_xor,
+    "Ceil": R.ceil,
+    "Cos": R.cos,
+    "Cosh": R.cosh,
+    "Div": R.divide,
+    "Equal": R.equal,
+    "Erf": R.erf,
+    "Exp": R.exp,
+    "Floor": R.floor,
+    "Greater": R.greater,
+    "GreaterOrEqual": R.greater_equal,
+    "IsNaN": R.isnan,
+    "Less": R.less,
+    "LessOrEqual": R.less_equal,
+    "Log": R.log,
+    "Mul": R.multiply,
+    "Neg": R.negative,
+    "Not": R.logical_not,
+    "Or": R.logical_or,
+    "Relu": R.nn.relu,
+    "Round": R.round,
+    "Sigmoid": R.sigmoid,
+    "Sign": R.sign,
+    "Sin": R.sin,
+    "Sinh": R.sinh,
+    "Sqrt": R.sqrt,
+    "Sub": R.subtract,
+    "Tan": R.tan,
+    "Tanh": R.tanh,
+    "Where": R.where,
+    "Xor": R.logical_xor,
+}
+
+
+@converts(*_DIRECT)
+def direct(node: Node) -> Expr:
+    return _DIRECT[node.op](*node.inputs)
+
+
+@converts("Identity")
+def identity(node: Node) -> Expr:
+    return node[0]
+
+
+@converts("Dropout")
+def dropout(node: Node) -> list[Expr]:
+    if node.setting("training_mode", 2, False) and node.setting("ratio", 1, 0.5):
+        node.refuse("it is in training mode, and so random. Export the model in eval mode.")
+    if not node.wants(1):
+        return [node[0]]
+    return [node[0], node.number(np.ones(node.shape()), node.out_dtype(1))]
+
+
+@converts("Cast", "CastLike")
+def cast(node: Node) -> Expr:
+    if node.out_dtype() == "bool" and node.dtype() != "bool":
+        return R.logical_not(R.equal(node[0], node.number(0)))
+    return node.astype(node[0], node.out_dtype())
+
+
+@converts("Max", "Min", "Sum", "Mean")
+def variadic(node: Node) -> Expr:
+    combine = {"Max": R.maximum, "Min": R.minimum}.get(node.op, R.add)
+    result = functools.reduce(combine, node.inputs)
+    return R.divide(result, node.number(len(node.inputs))) if node.op == "Mean" else result
+
+
+@converts("Reciprocal")
+def reciprocal(node: Node) -> Expr:
+    return R.divide(node.number(1), node[0])
+
+
+@converts("Pow")
+def power(node: Node) -> Expr:
+    x, exponent = node[0], node.array(1)
+    is_scalar = exponent is not None and exponent.size == 1 and node.shape() == node.out_shape()
+    if is_scalar and exponent is not None and exponent.item() in (1, 2, 3, 4):
+        return functools.reduce(R.multiply, [x] * int(exponent.item()))
+    dtype = node.dtype() if node.dtype().startswith("float") else "float64"
+    return node.astype(R.power(node.astype(x, dtype), node.astype(node[1], dtype)), node.dtype())
+
+
+@converts("Mod")
+def modulo(node: Node) -> Expr:
+    if not node.dtype().startswith("float"):
+        return (R.mod if node.attr("fmod", 0) else R.floor_mod)(node[0], node[1])
+    shape, floored = node.out_shape(), not node.attr("fmod", 0)
+
+    def remainder(a: Expr, b: Expr) -> Expr:
+        truncated = tirx.fmod(a, b)
+        if not floored:
+            return truncated
+        wraps = tirx.any(tirx.all(truncated < 0, b > 0), tirx.all(truncated > 0, b < 0))
+        return tirx.Select(wraps, truncated + b, truncated)
+
+    def compute(a: Expr, b: Expr) -> Expr:
+        a, b = topi.broadcast_to(a, shape), topi.broadcast_to(b, shape)
+        return te.compute(shape, lambda *index: remainder(a[index], b[index]))
+
+    wide = "float64" if node.dtype() == "float64" else "float32"
+    result = node.kernel(compute, node.astype(node[0], wide), node.astype(node[1], wide))
+    return node.astype(result, node.dtype())
+
+
+@converts("IsInf")
+def is_inf(node: Node) -> Expr:
+    signs = [
+        sign for sign, name in ((1, "positive"), (-1, "negative")) if node.attr(f"detect_{name}", 1)
+    ]
+    tests = [R.equal(node[0], node.number(sign * math.inf)) for sign in signs]
+    return (
+        functools.reduce(R.logical_or, tests)
+        if tests
+        else node.number(np.zeros(node.shape()), "bool")
+    )
+
+
+@converts("Clip")
+def clip(node: Node) -> Expr:
+    result, bounds = node[0], []
+    for index, name in ((1, "min"), (2, "max")):
+        given = node.attr(name)
+        bounds.append(node[index] if given is None else node.number(given))
+    for bound, limit in zip(bounds, (R.maximum, R.minimum), strict=True):
+        if bound is not None:
+            result = limit(result, node.reshape(bound, ()))
+    return result
+
+
+@converts("LeakyRelu")
+def leaky_relu(node: Node) -> Expr:
+    return R.nn.leakyrelu(node[0], node.attr("alpha", 0.01))
+
+
+def _where_negative(node: Node, negative: Expr) -> Expr:
+    return R.where(R.less(node[0], node.number(0)), negative, node[0])
+
+
+@converts("PRelu")
+def prelu(node: Node) -> Expr:
+    return _where_negative(node, R.multiply(node[0], node[1]))
+
+
+def _elu(node: Node, exponent: Expr, alpha: float) -> Expr:
+    curve = R.subtract(R.exp(exponent), node.number(1))
+    return _where_negative(node, R.multiply(curve, node.number(alpha)))
+
+
+@converts("Elu")
+def elu(node: Node) -> Expr:
+    return _elu(node, node[0], node.attr("alpha", 1.0))
+
+
+@converts("Celu")
+def celu(node: Node) -> Expr:
+    alpha = node.attr("alpha", 1.0)
+    return _elu(node, R.divide(node[0], node.number(alpha)), alpha)
+
+
+@converts("Selu")
+def selu(node: Node) -> Expr:
+    unscaled = _elu(node, node[0], node.attr("alpha", 1.6732631921768188))
+    return R.multiply(unscaled, node.number(node.attr("gamma", 1.0507010221481323)))
+
+
+@converts("ThresholdedRelu")
+def thresholded_relu(node: Node) -> Expr:
+    return R.where(
+        R.greater(node[0], node.number(node.attr("alpha", 1.0))), node[0], node.number(0)
+    )
+
+
+@converts("Shrink")
+def shrink(node: Node) -> Expr:
+    x = node.astype(node[0], "float64" if node.dtype() == "float64" else "float32")
+    limit, bias, zero = (
+        node.number(value, str(x.ty.dtype))
+        for value in (node.attr("lambd", 0.5), node.attr("bias", 0), 0)
+    )
+    shrunk = R.where(R.greater(R.abs(x), limit), R.subtract(x, R.multiply(R.sign(x), bias)), zero)
+    return node.astype(shrunk, node.dtype())
+
+
+def _hard_sigmoid(node: Node, alpha: float, beta: float) -> Expr:
+    line = R.add(R.multiply(node[0], node.number(alpha)), node.number(beta))
+    return R.minimum(R.maximum(line, node.number(0)), node.number(1))
+
+
+@converts("HardSigmoid")
+def hard_sigmoid(node: Node) -> Expr:
+    return _hard_sigmoid(node, node.attr("alpha", 0.2), node.attr("beta", 0.5))
+
+
+@converts("HardSwish")
+def hard_swish(node: Node) -> Expr:
+    return R.multiply(node[0], _hard_sigmoid(node, 1 / 6, 0.5))
+
+
+@converts("Swish")
+def swish(node: Node) -> Expr:
+    alpha = node.attr("alpha", 1.0)
+    gate = node[0] if alpha == 1 else R.multiply(node[0], node.number(alpha))
+    return R.multiply(node[0], R.sigmoid(gate))
+
+
+@converts("Softplus")
+def softplus(node: Node) -> Expr:
+    return R.nn.softplus(node[0])
+
+
+@converts("Mish")
+def mish(node: Node) -> Expr:
+    return R.multiply(node[0], R.tanh(R.nn.softplus(node[0])))
+
+
+@converts("Softsign")
+def softsign(node: Node) -> Expr:
+    return R.divide(node[0], R.add(R.abs(node[0]), node.number(1)))
+
+
+@converts("Gelu")
+def gelu(node: Node) -> Expr:
+    return (R.nn.gelu_tanh if node.attr("approximate") == "tanh" else R.nn.gelu)(node[0])

@@ -1,0 +1,172 @@
+"""Convolutions, pooling and matrix products. One spatial axis is imported as two."""
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+from tvm.relax import op as R
+
+from harness.compiler.dataflow import Expr, shape_of
+from harness.compiler.importer.node import Node, converts
+from harness.options import Shape
+
+
+@dataclass(frozen=True)
+class Window:
+    """A sliding window over two or three axes, with explicit padding."""
+
+    kernel: list[int]
+    strides: list[int]
+    dilations: list[int]
+    before: list[int]
+    after: list[int]
+
+    @property
+    def spans(self) -> np.ndarray:
+        return (np.array(self.kernel) - 1) * self.dilations + 1
+
+
+def _spatial(shape: Shape) -> list[int]:
+    return [1, shape[2]] if len(shape) == 3 else list(shape[2:])
+
+
+def _lifted(node: Node, index: int) -> Expr:
+    shape = node.shape(index)
+    return node.reshape(node[index], (*shape[:2], *_spatial(shape)))
+
+
+def _window(node: Node, kernel: Shape) -> Window:
+    rank = len(kernel)
+    if not 1 <= rank <= 3:
+        node.refuse(f"it has {rank} spatial axes, and one to three are implemented.")
+
+    def lift(values: Shape, neutral: int) -> list[int]:
+        return [neutral] * (rank == 1) + list(values)
+
+    pads = node.attr("pads", (0,) * 2 * rank)
+    strides, dilations = (
+        lift(node.attr(name, (1,) * rank), 1) for name in ("strides", "dilations")
+    )
+    window = Window(lift(kernel, 1), strides, dilations, lift(pads[:rank], 0), lift(pads[rank:], 0))
+    auto_pad = node.attr("auto_pad", "NOTSET")
+    if not auto_pad.startswith("SAME") and node.attr("output_shape") is None:
+        return window
+    sizes, results = np.array(_spatial(node.shape())), np.array(_spatial(node.out_shape()))
+    if node.op == "ConvTranspose":
+        extra = lift(node.attr("output_padding", (0,) * rank), 0)
+        total = (sizes - 1) * strides + window.spans + extra - results
+    else:
+        total = (results - 1) * strides + window.spans - sizes
+    total = np.maximum(total, 0)
+    before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
+    return Window(window.kernel, strides, dilations, before.tolist(), (total - before).tolist())
+
+
+def _with_bias(node: Node, result: Expr) -> Expr:
+    result = node.emit(result)
+    if node.has(2):
+        result = R.add(result, node.along(node[2], 1, len(shape_of(result))))
+    return node.reshape(result, node.out_shape())
+
+
+@converts("Conv")
+def conv(node: Node) -> Expr:
+    window = _window(node, node.shape(1)[2:])
+    operator = R.nn.conv2d if len(window.kernel) == 2 else R.nn.conv3d
+    settings = window.strides, window.before + window.after, window.dilations, node.attr("group", 1)
+    return _with_bias(node, operator(_lifted(node, 0), _lifted(node, 1), *settings))
+
+
+@converts("ConvTranspose")
+def conv_transpose(node: Node) -> Expr:
+    window = _window(node, node.shape(1)[2:])
+    full = (np.array(_spatial(node.shape())) - 1) * window.strides + window.spans
+    # What ONNX's padding, output_padding and output_shape leave of the far end, or add to it.
+    surplus = full - window.before - _spatial(node.out_shape())
+    after = np.maximum(surplus, 0)
+    extra = np.minimum(after - surplus, np.array(window.strides) - 1)
+    operator = R.nn.conv2d_transpose if len(window.kernel) == 2 else R.nn.conv3d_transpose
+    result = operator(
+        _lifted(node, 0),
+        _lifted(node, 1),
+        window.strides,
+        window.before + after.tolist(),
+        extra.tolist(),
+        window.dilations,
+        node.attr("group", 1),
+    )
+    zeros = [(0, 0), (0, 0), *((0, int(n)) for n in after - surplus - extra)]
+    return _with_bias(node, node.pad(result, zeros))
+
+
+def _pool(node: Node, x: Expr, window: Window, kind: str, count_padding: bool = False) -> Expr:
+    """ceil_mode becomes more padding, which every back end reads in the same way."""
+    reach = (np.array(_spatial(node.out_shape())) - 1) * window.strides + window.spans
+    after = np.maximum(reach - window.before - _spatial(node.shape()), 0).tolist()
+    after = after if node.attr("ceil_mode", 0) else window.after
+    operator = getattr(R.nn, f"{kind}_pool{len(window.kernel)}d")
+    padding = window.before + after
+    return operator(
+        x, window.kernel, window.strides, padding, window.dilations, False, count_padding
+    )
+
+
+@converts("MaxPool")
+def max_pool(node: Node) -> Expr:
+    window = _window(node, node.attr("kernel_shape"))
+    return node.reshape(_pool(node, _lifted(node, 0), window, "max"), node.out_shape())
+
+
+@converts("AveragePool")
+def average_pool(node: Node) -> Expr:
+    window, x = _window(node, node.attr("kernel_shape")), _lifted(node, 0)
+    count_padding = bool(node.attr("count_include_pad", 0))
+    if not node.attr("ceil_mode", 0) and set(window.dilations) == {1}:
+        return node.reshape(_pool(node, x, window, "avg", count_padding), node.out_shape())
+    corrections = []
+    for axis, (size, count) in enumerate(
+        zip(_spatial(node.shape()), _spatial(node.out_shape()), strict=True)
+    ):
+        starts = np.arange(count)[:, None] * window.strides[axis] - window.before[axis]
+        taps = starts + np.arange(window.kernel[axis]) * window.dilations[axis]
+        low, high = (
+            (-window.before[axis], size + window.after[axis]) if count_padding else (0, size)
+        )
+        corrections.append(
+            window.kernel[axis] / np.maximum(((taps >= low) & (taps < high)).sum(1), 1)
+        )
+    correction = node.number(functools.reduce(np.multiply.outer, corrections))
+    result = R.multiply(_pool(node, x, window, "avg", count_padding=True), correction)
+    return node.reshape(result, node.out_shape())
+
+
+@converts("LpPool")
+def lp_pool(node: Node) -> Expr:
+    window, p = _window(node, node.attr("kernel_shape")), node.attr("p", 2)
+    mean = _pool(node, R.power(R.abs(_lifted(node, 0)), node.number(p)), window, "avg", True)
+    total = R.multiply(mean, node.number(np.prod(window.kernel)))
+    return node.reshape(R.power(total, node.number(1 / p)), node.out_shape())
+
+
+@converts("MatMul")
+def matmul(node: Node) -> Expr:
+    return R.matmul(node[0], node[1])
+
+
+@converts("Gemm")
+def gemm(node: Node) -> Expr:
+    a, b = (
+        node.permute(node[index], (1, 0) if node.attr(flag, 0) else (0, 1))
+        for index, flag in enumerate(("transA", "transB"))
+    )
+
+    def scaled(x: Expr, name: str) -> Expr:
+        factor = node.attr(name, 1.0)
+        if factor != int(factor) and not node.dtype().startswith("float"):
+            node.refuse(f"its {name} is fractional, and its operands are integers.")
+        return x if factor == 1 else R.multiply(x, node.number(factor))
+
+    product = scaled(R.matmul(a, b), "alpha")
+    return (
+        R.add(product, scaled(node[2], "beta")) if node.has(2) and node.attr("beta", 1) else product
+    )

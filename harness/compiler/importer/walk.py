@@ -1,0 +1,136 @@
+"""The walk over an ONNX graph that builds a Relax function."""
+
+import itertools
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+from tvm import relax
+from tvm.ir import IRModule
+
+from harness.compiler.dataflow import Binding, Expr, constant, dtype_of, sequence, shape_of
+from harness.compiler.importer.node import CONVERTERS, Node, numpy_type
+from harness.errors import HarnessError, InputError, UnsupportedError
+from harness.graph import edit
+from harness.graph.analysis.cost import flops
+from harness.options import format_shape
+
+_TYPES = frozenset(
+    "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64".split()
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Origin:
+    """The node of the user's model that a binding computes, or helps to."""
+
+    node: str
+    op: str
+    flops: int = 0
+
+
+@dataclass(frozen=True)
+class Imported:
+    """`main` takes the model's inputs, and returns a tuple of its outputs."""
+
+    module: IRModule
+    origins: dict[Expr, Origin]
+
+
+def import_model(model: ir.Model) -> Imported:
+    walk = _Walk(edit.opset(model))
+    parameters = []
+    for index, value in enumerate(model.graph.inputs):
+        if numpy_type(value) not in _TYPES:
+            raise InputError(
+                f"Input '{value.name}' is {numpy_type(value)}, which does not compile."
+            )
+        tensor_type = relax.TensorType(edit.static_shape(value), numpy_type(value))
+        walk.values[value] = relax.Var(f"input{index}", tensor_type)
+        parameters.append(walk.values[value])
+    main = relax.Function(parameters, walk.graph(model.graph)).with_attr("global_symbol", "main")
+    walk.builder.add_func(main, "main")
+    return Imported(walk.builder.get(), walk.origins)
+
+
+class _Walk:
+    def __init__(self, opset: int) -> None:
+        self.opset, self.builder = opset, relax.BlockBuilder()
+        self.values: dict[ir.Value, Expr] = {}
+        self.origins: dict[Expr, Origin] = {}
+
+    def graph(self, graph: ir.Graph) -> Expr:
+        bindings = [binding for node in graph for binding in self._node(node)]
+        outputs = self.builder.normalize(relax.Tuple([self._lookup(v) for v in graph.outputs]))
+        result = relax.Var("outputs", outputs.ty)
+        bindings.append(relax.VarBinding(result, outputs))
+        blocks = [
+            (relax.BindingBlock if branches else relax.DataflowBlock)(list(run))
+            for branches, run in itertools.groupby(
+                bindings, lambda b: isinstance(b.value, relax.If)
+            )
+        ]
+        return sequence(blocks, result)
+
+    def _lookup(self, value: ir.Value) -> Expr:
+        if value not in self.values:
+            data = edit.constant_of(value)
+            assert data is not None, f"'{value.name}' is read before it is defined"
+            self.values[value] = constant(data)
+        return self.values[value]
+
+    def _node(self, source: ir.Node) -> list[Binding]:
+        node = Node(source, self.opset, self.builder, self._lookup)
+        try:
+            results = self._convert(node)
+            for index, value in enumerate(source.outputs):
+                if node.wants(index):
+                    if index >= len(results):
+                        node.refuse(f"its output '{value.name}' is not implemented.")
+                    self.values[value] = _checked(node, index, node.emit(results[index]))
+        except HarnessError:
+            raise
+        except Exception as error:
+            raise UnsupportedError(str(source.name), node.op, f"TVM refuses it: {error}") from error
+        name, op = source.meta.get("origin", (source.name, source.op_type))
+        origin = Origin(name, op, flops(source))
+        self.origins.update((binding.var, origin) for binding in node.bindings)
+        return node.bindings
+
+    def _convert(self, node: Node) -> list[Expr]:
+        source = node.source
+        if source.domain != "":
+            node.refuse(f"it is a custom operator, from the domain '{source.domain}'.")
+        if node.op != "If" and node.op not in CONVERTERS:
+            node.refuse("this operator is not implemented. --outputs can cut the model before it.")
+        for value in (*edit.operands(source), *filter(edit.is_used, source.outputs)):
+            if not isinstance(value.type, ir.TensorType) or numpy_type(value) not in _TYPES:
+                node.refuse(f"'{value.name}' has the type {value.type}, which does not compile.")
+        wanted = [index for index in range(len(source.outputs)) if node.wants(index)]
+        if all(0 in node.out_shape(index) for index in wanted):
+            return [
+                constant(np.empty(node.out_shape(i), node.out_dtype(i))) if i in wanted else None
+                for i in range(len(source.outputs))
+            ]
+        results = self._branch(node) if node.op == "If" else CONVERTERS[node.op](node)
+        return list(results) if isinstance(results, list | tuple) else [results]
+
+    def _branch(self, node: Node) -> list[Expr]:
+        condition = node.reshape(node[0], ())
+        taken, other = (self.graph(node.attr(name)) for name in ("then_branch", "else_branch"))
+        outputs = node.emit(relax.If(condition, taken, other))
+        return [relax.TupleGetItem(outputs, index) for index in range(len(node.source.outputs))]
+
+
+def _checked(node: Node, index: int, result: Expr) -> Expr:
+    """A converter that disagrees with ONNX about a shape or a type has misread the node."""
+    got, wanted = (
+        (dtype_of(result), shape_of(result)),
+        (node.out_dtype(index), node.out_shape(index)),
+    )
+    if got != wanted:
+        node.refuse(
+            f"it imports as {got[0]} {format_shape(got[1])}, "
+            f"where ONNX gives {wanted[0]} {format_shape(wanted[1])}."
+        )
+    return result
