@@ -80,6 +80,18 @@ def with_arguments(call: Expr, arguments: Sequence[Expr]) -> Expr:
     return relax.Call(call.op, list(arguments), call.attrs, call.ty_args)
 
 
+def substituted(expr: Expr, new: dict[Expr, Expr]) -> Expr:
+    """The right-hand side of a binding, reading other variables."""
+    if isinstance(expr, relax.Call):
+        arguments = [substituted(argument, new) for argument in expr.args]
+        return relax.Call(new.get(expr.op, expr.op), arguments, expr.attrs, expr.ty_args)
+    if isinstance(expr, relax.Tuple):
+        return relax.Tuple([substituted(field, new) for field in expr.fields])
+    if isinstance(expr, relax.TupleGetItem):
+        return relax.TupleGetItem(substituted(expr.tuple_value, new), expr.index)
+    return new.get(expr, expr) if isinstance(expr, relax.Var) else expr
+
+
 class Emitter:
     """Collects bindings in order. Its layout helpers compute on constants at once, in numpy."""
 
@@ -89,7 +101,7 @@ class Emitter:
 
     def emit(self, expr: Expr) -> Expr:
         """Bind `expr` and whatever is nested in it. Returns a variable or a constant."""
-        if isinstance(expr, relax.Var) or isinstance(expr, GenericConst):
+        if isinstance(expr, relax.Var | GenericConst):
             return expr
         return self.capture(lambda: self.builder.emit(expr))
 

@@ -1,0 +1,1 @@
+"""Choosing what runs on TensorRT, and turning it into engines."""

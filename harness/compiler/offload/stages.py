@@ -1,0 +1,88 @@
+"""Grouping a block's bindings into regions that cannot form a cycle.
+
+A binding's stage is the most times that any path to it leaves TensorRT. The offloaded bindings of
+one stage are one region. Every edge leads to the same stage or a later one, and every edge out of
+a region to a later one, so "host 0, region 0, host 1, region 1, ..." is always a valid order. A
+path that leaves TensorRT n times needs n + 1 regions, so no partition has fewer.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from tvm import relax
+
+from harness.compiler.dataflow import Binding, Expr, leaves, op_name
+from harness.compiler.offload.table import TABLE
+
+
+@dataclass(frozen=True)
+class Region:
+    bindings: list[Binding]
+    inputs: list[Expr]
+    outputs: list[Expr]
+
+    @classmethod
+    def of(cls, bindings: Sequence[Binding], read_outside: Collection[Expr] = ()) -> "Region":
+        """Its outputs are what is read outside it, and what nothing in it reads."""
+        defined = {binding.var for binding in bindings}
+        read = dict.fromkeys(leaf for binding in bindings for leaf in leaves(binding.value))
+        inputs = [leaf for leaf in read if isinstance(leaf, relax.Var) and leaf not in defined]
+        outputs = [b.var for b in bindings if b.var in read_outside or b.var not in read]
+        return cls(list(bindings), inputs, outputs)
+
+    @property
+    def only_moves(self) -> bool:
+        entries = (TABLE.get(op_name(binding.value) or "") for binding in self.bindings)
+        return all(entry.only_moves for entry in entries if entry)
+
+
+def is_glue(binding: Binding) -> bool:
+    """Whether it only names, packs or unpacks tensors."""
+    return not isinstance(binding.value, relax.Call)
+
+
+def plan_block(
+    bindings: Sequence[Binding],
+    read_later: Collection[Expr],
+    declined: dict[Expr, str],
+    keep_idle_regions: bool,
+) -> list[Binding | Region]:
+    """The block in a valid order. Regions that are not worth an engine are added to `declined`."""
+    while True:
+        steps = _group(bindings, read_later, declined)
+        shares_block = any(not isinstance(step, Region) and not is_glue(step) for step in steps)
+        idle = {
+            binding.var: "it only moves data, and no layer beside it runs on TensorRT"
+            if step.inputs
+            else "it reads only constants"
+            for step in steps
+            if isinstance(step, Region)
+            and (not step.inputs or (step.only_moves and shares_block and not keep_idle_regions))
+            for binding in step.bindings
+        }
+        if not idle:
+            return steps
+        declined.update(idle)
+
+
+def _group(
+    bindings: Sequence[Binding], read_later: Collection[Expr], declined: Collection[Expr]
+) -> list[Binding | Region]:
+    places: dict[Expr, tuple[int, bool]] = {}
+    groups: dict[tuple[int, bool], list[Binding]] = defaultdict(list)
+    crossing = set(read_later)
+    for binding in bindings:
+        sources = {leaf: places[leaf] for leaf in leaves(binding.value) if leaf in places}
+        if isinstance(binding.value, relax.TupleGetItem):
+            offloaded = any(inside for _, inside in sources.values())
+        else:
+            offloaded = not is_glue(binding) and binding.var not in declined
+        stage = max((n + (inside and not offloaded) for n, inside in sources.values()), default=0)
+        places[binding.var] = place = (stage, offloaded)
+        groups[place].append(binding)
+        crossing.update(leaf for leaf, source in sources.items() if source != place)
+    steps: list[Binding | Region] = []
+    for (_, offloaded), members in sorted(groups.items()):
+        steps += [Region.of(members, crossing)] if offloaded else members
+    return steps

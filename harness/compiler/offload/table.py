@@ -1,0 +1,88 @@
+"""The one table of what TensorRT is given.
+
+An entry writes a Relax call as ONNX, or declines it with a reason. Asking whether a call can be
+offloaded is writing it to a scratch graph, so the check and the export cannot drift apart.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from harness.compiler.dataflow import (
+    Expr,
+    dtype_of,
+    has_static_shape,
+    ints,
+    is_tensor,
+    leaves,
+    op_name,
+    tensor_types,
+)
+from harness.compiler.offload.writer import DeclinedError, Writer, require
+
+FLOATS = frozenset({"float32", "float16"})
+INTEGERS = frozenset({"int32", "int64"})
+NUMBERS = FLOATS | INTEGERS
+ANY_TYPE = NUMBERS | {"bool"}
+_LARGEST_RANK, _LARGEST_VOLUME = 8, 2**31 - 1
+
+Export = Callable[[Writer, Expr], str | list[str]]
+
+
+@dataclass(frozen=True)
+class Entry:
+    export: Export
+    types: frozenset[str]
+    only_moves: bool
+
+
+TABLE: dict[str, Entry] = {}
+
+
+def offloads(
+    *ops: str, types: frozenset[str] = FLOATS, only_moves: bool = False
+) -> Callable[[Export], Export]:
+    """`types` are those allowed for the first operand."""
+
+    def register(export: Export) -> Export:
+        TABLE.update({f"relax.{op}": Entry(export, types, only_moves) for op in ops})
+        return export
+
+    return register
+
+
+def short_name(call: Expr) -> str:
+    return str(op_name(call)).rpartition(".")[2]
+
+
+def number(value: Any, like: Expr) -> np.ndarray:
+    return np.array(value, dtype_of(like))
+
+
+def reason_to_decline(expr: Expr) -> str | None:
+    entry = TABLE.get(op_name(expr) or "")
+    if entry is None:
+        return "TensorRT has no layer for it"
+    try:
+        operands = leaves(expr)
+        require(all(map(is_tensor, operands)), "it reads a tuple or a shape")
+        for tensor_type in (*(operand.ty for operand in operands), *tensor_types(expr)):
+            _require_representable(tensor_type, entry)
+        first = dtype_of(operands[0])
+        require(first in entry.types, f"TensorRT does not compute it in {first}")
+        entry.export(Writer(), expr)
+    except DeclinedError as error:
+        return str(error)
+    return None
+
+
+def _require_representable(tensor_type: Any, entry: Entry) -> None:
+    dtype = str(tensor_type.dtype)
+    require(dtype in ANY_TYPE | entry.types, f"TensorRT does not compute in {dtype}")
+    require(has_static_shape(tensor_type), "its shape depends on the data")
+    shape = ints(tensor_type.shape)
+    require(len(shape) <= _LARGEST_RANK, f"TensorRT takes at most {_LARGEST_RANK} axes")
+    require(0 < math.prod(shape) <= _LARGEST_VOLUME, "a tensor of it is empty or too large")
