@@ -20,6 +20,9 @@ FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 BUILD_RECORD = "build.json"
 LIBRARY = "model.so"
+# Packed functions that a library for the GPU calls, and that the runtime provides.
+SYNCHRONISE = "harness.synchronise"
+REGION_PREFIX = "harness.region"
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from tvm import relax
 from tvm.ir import IRModule
 
+from harness.artifact import REGION_PREFIX
 from harness.compiler.dataflow import (
     Binding,
     Emitter,
@@ -75,7 +76,7 @@ def partition(
         built = iter(zip(exports, engines, strict=True))
         for step in steps:
             if isinstance(step, Region):
-                symbol = f"harness.region{len(result.regions)}"
+                symbol = f"{REGION_PREFIX}{len(result.regions)}"
                 members = list(dict.fromkeys(origins[binding.var] for binding in step.bindings))
                 result.regions.append(BuiltRegion(symbol, *next(built), members))
                 _emit_call(step, symbol, emitter)

@@ -1,0 +1,121 @@
+"""exp, sigmoid, tanh and erf as plain arithmetic, which vectorises where libm's calls do not."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import tirx
+from tvm.ir import IRModule
+
+_ROUNDER = 1.5 * 2**23  # Adding it leaves a float32's integer part in the low bits.
+_LN2_HIGH, _LN2_LOW = 0.693359375, math.log(2) - 0.693359375
+_EXP_SERIES = [1 / math.factorial(power) for power in range(7)]
+# Abramowitz and Stegun, Handbook of Mathematical Functions, 7.1.26.
+_ERFC_SCALE = 0.3275911
+_ERFC_SERIES = [0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429]
+_ERF_NEAR_ZERO = [2 / math.sqrt(math.pi) * term for term in (1, -1 / 3, 1 / 10, -1 / 42, 1 / 216)]
+_TANH_NEAR_ZERO = [1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835]
+
+
+class _Formula:
+    """Names float intermediates, since a TIR expression is a tree. TVM trips on named integers."""
+
+    def __init__(self, lanes: int) -> None:
+        self.lanes, self.suffix = lanes, f"x{lanes}" if lanes > 1 else ""
+        self.bound: list[tuple[Any, Any]] = []
+
+    def let(self, value: Any) -> Any:
+        self.bound.append((tirx.Var("part", value.ty), value))
+        return self.bound[-1][0]
+
+    def close(self, body: Any) -> Any:
+        for variable, value in reversed(self.bound):
+            body = tirx.Let(variable, value, body)
+        return body
+
+    def number(self, value: float, dtype: str = "float32") -> Any:
+        scalar = tirx.const(value, dtype)
+        return tirx.Broadcast(scalar, self.lanes) if self.lanes > 1 else scalar
+
+    def polynomial(self, x: Any, coefficients: Sequence[float]) -> Any:
+        total = self.number(coefficients[-1])
+        for coefficient in coefficients[-2::-1]:
+            total = total * x + self.number(coefficient)
+        return total
+
+    def clamped(self, x: Any, low: float, high: float) -> Any:
+        """NaN passes through."""
+        x = self.let(tirx.Select(x < self.number(low), self.number(low), x))
+        return self.let(tirx.Select(x > self.number(high), self.number(high), x))
+
+    def split_exp(self, x: Any) -> tuple[Any, Any]:
+        """exp(x) as a value near 1, and the power of two to scale it by."""
+        shifted = self.let(x * self.number(1 / math.log(2)) + self.number(_ROUNDER))
+        bits = tirx.reinterpret("int32" + self.suffix, shifted)
+        power = bits - self.number(0x4B400000, "int32")
+        whole = self.let(power.astype("float32" + self.suffix))
+        rest = self.let(whole * self.number(-_LN2_LOW) + (whole * self.number(-_LN2_HIGH) + x))
+        return self.polynomial(rest, _EXP_SERIES), power
+
+    def power_of_two(self, power: Any) -> Any:
+        bits = (power + self.number(127, "int32")) << self.number(23, "int32")
+        return tirx.reinterpret("float32" + self.suffix, bits)
+
+    def exp(self, x: Any) -> Any:
+        """Scaling in two halves overflows and underflows where exp does."""
+        value, power = self.split_exp(self.clamped(x, -105, 89))
+        half = power >> self.number(1, "int32")
+        return value * self.power_of_two(half) * self.power_of_two(power - half)
+
+    def saturating_exp(self, x: Any) -> Any:
+        """Zero below about -87.7 and infinite above about 88.4, which suits a sum with 1."""
+        value, power = self.split_exp(self.clamped(x, -88, 88.7))
+        return value * self.power_of_two(power)
+
+    def sigmoid(self, x: Any) -> Any:
+        one = self.number(1)
+        return one / (one + self.saturating_exp(self.let(x * self.number(-1))))
+
+    def tanh(self, x: Any) -> Any:
+        one, two = self.number(1), self.number(2)
+        far = one - two / (one + self.saturating_exp(self.let(x * two)))
+        return self._odd(x, 0.25, _TANH_NEAR_ZERO, far)
+
+    def erf(self, x: Any) -> Any:
+        one = self.number(1)
+        step = self.let(one / (one + tirx.abs(x) * self.number(_ERFC_SCALE)))
+        decay = self.saturating_exp(self.let(x * x * self.number(-1)))
+        size = self.let(one - self.polynomial(step, _ERFC_SERIES) * decay)
+        far = tirx.Select(x < self.number(0), size * self.number(-1), size)
+        return self._odd(x, 0.4, _ERF_NEAR_ZERO, far)
+
+    def _odd(self, x: Any, limit: float, series: Sequence[float], far: Any) -> Any:
+        """Near zero, a difference from 1 has no digits left."""
+        near = x * self.polynomial(self.let(x * x), series)
+        return tirx.Select(tirx.abs(x) < self.number(limit), near, far)
+
+
+_FORMULAS: dict[str, Callable[[_Formula, Any], Any]] = {
+    "tirx.exp": _Formula.exp,
+    "tirx.sigmoid": _Formula.sigmoid,
+    "tirx.tanh": _Formula.tanh,
+    "tirx.erf": _Formula.erf,
+}
+
+
+def expand_functions(module: IRModule) -> IRModule:
+    for name, function in module.functions_items():
+        if isinstance(function, tirx.PrimFunc):
+            module[name] = tvm_ffi.structural_map(function, (tvm.ir.Call, _expanded))
+    return module
+
+
+def _expanded(call: Any) -> Any:
+    build = _FORMULAS.get(getattr(call.op, "name", ""))
+    if build is None or call.ty.dtype.bits > 32:
+        return call
+    formula = _Formula(call.ty.dtype.lanes)
+    x = formula.let(call.args[0].astype("float32" + formula.suffix))
+    return formula.close(build(formula, x).astype(str(call.ty.dtype)))

@@ -1,0 +1,52 @@
+"""From Relax operators to scheduled CPU kernels."""
+
+from functools import partial
+
+from tvm.ir import IRModule
+
+from harness.compiler.cpu.functions import expand_functions
+from harness.compiler.cpu.product import product_kernel
+from harness.compiler.cpu.sliding import copy_kernel, window_kernel
+from harness.compiler.cpu.target import Cpu
+from harness.compiler.lowering.channels_last import to_channels_last
+from harness.compiler.lowering.fuse import fuse_layers
+from harness.compiler.lowering.generic import fuse_the_rest
+from harness.compiler.lowering.layers import Convolution, Copy, Kernel, Layer, Pool
+from harness.compiler.lowering.schedule import Nest, schedule_kernels
+from harness.compiler.lowering.transposed import lower_transposed_convolutions
+
+_WORTH_THREADS = 8192
+
+
+def lower_for_cpu(module: IRModule, cpu: Cpu) -> IRModule:
+    module = to_channels_last(lower_transposed_convolutions(module))
+    module = fuse_layers(module, partial(_kernel, cpu=cpu))
+    module = schedule_kernels(fuse_the_rest(module, on_gpu=False), _schedule)
+    return expand_functions(module)
+
+
+def _kernel(layer: Layer, cpu: Cpu) -> Kernel:
+    core = layer.core
+    if isinstance(core, Copy):
+        return copy_kernel(layer, cpu)
+    if isinstance(core, Pool) or (isinstance(core, Convolution) and core.is_depthwise):
+        return window_kernel(layer, cpu)
+    return product_kernel(layer, cpu)
+
+
+def _schedule(nest: Nest) -> None:
+    """Threads take the outer loops, and LLVM vectorises the one that walks adjacent elements."""
+    schedule, outer, inner = nest.schedule, list(nest.spatial), []
+    is_large = nest.extent(*nest.spatial, *nest.reduced) >= _WORTH_THREADS
+    if not nest.reduces_innermost:
+        while len(outer) > 1 and nest.extent(*inner) == 1:
+            inner.insert(0, outer.pop())
+        if not inner or (nest.extent(*outer) == 1 and is_large):
+            whole = schedule.fuse(*outer, *inner)
+            outer, inner = ([part] for part in schedule.split(whole, [None, 64]))
+    schedule.reorder(*outer, *nest.reduced, *inner)
+    rows = schedule.fuse(*outer)
+    if is_large:
+        schedule.parallel(rows)
+    if nest.reduced:
+        schedule.decompose_reduction(nest.block, nest.reduced[0])

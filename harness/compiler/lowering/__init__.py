@@ -1,0 +1,1 @@
+"""Graph rewrites between Relax operators and kernels, shared by the CPU and CUDA."""

@@ -1,0 +1,69 @@
+"""The Relax calls that start a layer, and their operands as views."""
+
+import math
+from collections.abc import Callable
+
+from harness.compiler.dataflow import Expr, array_of, dtype_of, ints, is_constant, shape_of
+from harness.compiler.lowering.layers import Convolution, Core, Pool, Product, View, Window
+from harness.compiler.lowering.layout import Layout
+from harness.compiler.lowering.operators import static_op
+from harness.compiler.lowering.views import Fit
+
+FLOATS = ("float32", "float16")
+# An image's few planes can be read where they lie; more of them would thrash the cache.
+_FEW_CHANNELS = 4
+
+
+def starts_layer(call: Expr) -> bool:
+    op = static_op(call)
+    if op == "matmul":
+        fits = all(len(shape_of(x)) > 1 for x in call.args)
+    elif op == "nn.conv2d":
+        fits = is_constant(call.args[1])
+    else:
+        fits = op in ("nn.max_pool2d", "nn.avg_pool2d") and not call.attrs.ceil_mode
+    return fits and dtype_of(call) in FLOATS
+
+
+def domain_of(x: Expr) -> tuple[int, int]:
+    *leading, channels = shape_of(x)
+    return math.prod(leading), channels
+
+
+def core_of(call: Expr, view: Callable[[Expr, Fit], View]) -> Core:
+    op, attrs = static_op(call), call.attrs
+    if op == "matmul":
+        return _product(call, view)
+    is_dense = op == "nn.conv2d" and attrs.groups == 1
+
+    def fit(layout: Layout) -> Layout | None:
+        is_image = is_dense and layout.shape[3] <= _FEW_CHANNELS
+        fits = layout.is_even(0, 1, 2, 3) and (is_image or layout.is_contiguous(3))
+        return layout if fits else None
+
+    x = view(call.args[0], fit)
+    kernel = shape_of(call.args[1])[:2] if op == "nn.conv2d" else ints(attrs.pool_size)
+    before, steps = ints(attrs.padding)[:2], shape_of(call)[1:3]
+    window = Window(kernel, ints(attrs.strides), ints(attrs.dilation), before, steps)
+    if op == "nn.conv2d":
+        return Convolution(x, array_of(call.args[1]), window, int(attrs.groups))
+    return Pool(x, window, op == "nn.max_pool2d", bool(attrs.count_include_pad))
+
+
+def _product(call: Expr, view: Callable[[Expr, Fit], View]) -> Product:
+    *batch, rows, channels = shape_of(call)
+    depth, count = shape_of(call.args[0])[-1], math.prod(batch)
+    shares_b = math.prod(shape_of(call.args[1])[:-2]) == 1
+
+    def fit(shape: tuple[int, int, int], leading: list[int]) -> Fit:
+        def fitted(layout: Layout) -> Layout | None:
+            result = layout.broadcast((*leading, *layout.shape[-2:])).reshape(shape)
+            return result if result and result.is_even(1) and result.is_contiguous(2) else None
+
+        return fitted
+
+    if shares_b:
+        a = view(call.args[0], fit((1, count * rows, depth), batch))
+        return Product(a, view(call.args[1], fit((1, depth, channels), [1] * len(batch))))
+    a = view(call.args[0], fit((count, rows, depth), batch))
+    return Product(a, view(call.args[1], fit((count, depth, channels), batch)))

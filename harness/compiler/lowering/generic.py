@@ -1,0 +1,100 @@
+"""Kernels for whatever no layer took: TVM's own definitions, fused by TVM's own passes."""
+
+from collections.abc import Callable
+from typing import Any
+
+from tvm import relax, te, tirx
+from tvm.ir import IRModule
+from tvm.relax import op as R
+
+from harness.compiler.dataflow import (
+    Emitter,
+    Expr,
+    constant,
+    dtype_of,
+    ints,
+    rewrite_blocks,
+    shape_of,
+    substituted,
+    leaves,
+    tidy,
+)
+from harness.compiler.lowering.operators import replacing
+from harness.compiler.lowering.scans import cumulative_sum, top_k
+
+import numpy as np
+
+_ACCUMULATING = "matmul einsum nn.conv2d nn.conv3d nn.avg_pool2d nn.avg_pool3d".split()
+
+
+def fuse_the_rest(module: IRModule, on_gpu: bool) -> IRModule:
+    rules: dict[str, Callable[[Emitter, Expr], Expr | None]] = {
+        **dict.fromkeys(_ACCUMULATING, _accumulated_in_float32),
+        "nn.layer_norm": _normalised,
+        "nn.instance_norm": _normalised,
+        "cumsum": lambda emitter, call: cumulative_sum(emitter, call, on_gpu),
+        "topk": lambda emitter, call: top_k(emitter, call, on_gpu),
+    }
+    module = tidy(rewrite_blocks(module, replacing(rules)))
+    ours = {"relax.gather_elements": _gather_elements, "relax.gather_nd": _gather_nd}
+    for step in (
+        relax.transform.LegalizeOps(ours),
+        relax.transform.AnnotateTIROpPattern(),
+        relax.transform.FuseOps(),
+        relax.transform.FuseTIR(),
+        relax.transform.DeadCodeElimination(),
+    ):
+        module = step(module)
+    return module
+
+
+def _accumulated_in_float32(emitter: Emitter, call: Expr) -> Expr | None:
+    if dtype_of(call) != "float16":
+        return None
+    wide = {x: emitter.astype(x, "float32") for x in leaves(call)}
+    return emitter.astype(substituted(call, wide), "float16")
+
+
+def _normalised(emitter: Emitter, call: Expr) -> Expr:
+    """In two passes: the mean of squares less the squared mean loses all its digits to an offset."""
+    (x, scale, shift), attrs = call.args, call.attrs
+    axes = list(ints(attrs.axes))
+    if call.op.name == "relax.nn.instance_norm":
+        shape = [size if axis == attrs.channel_axis else 1 for axis, size in enumerate(shape_of(x))]
+        scale, shift = emitter.reshape(scale, shape), emitter.reshape(shift, shape)
+    centred = emitter.emit(R.subtract(x, R.mean(x, axes, keepdims=True)))
+    variance = R.mean(R.multiply(centred, centred), axes, keepdims=True)
+    spread = R.sqrt(R.add(variance, constant(np.array(attrs.epsilon, dtype_of(x)))))
+    return R.add(R.multiply(R.divide(centred, spread), scale), shift)
+
+
+def _wrapped(index: Any, size: Any) -> Any:
+    """Negative indices count from the end, and none leaves the tensor."""
+    return tirx.floormod(index.astype("int64"), size)
+
+
+def _gather_elements(builder: Any, call: Expr) -> Expr:
+    def compute(data: Any, indices: Any) -> Any:
+        axis = call.attrs.axis % data.ndim
+
+        def element(*at: Any) -> Any:
+            return data(*at[:axis], _wrapped(indices(*at), data.shape[axis]), *at[axis + 1 :])
+
+        return te.compute(indices.shape, element)
+
+    return builder.call_te(compute, *call.args, primfunc_name_hint="gather_elements")
+
+
+def _gather_nd(builder: Any, call: Expr) -> Expr:
+    def compute(data: Any, indices: Any) -> Any:
+        batch, outer, depth = call.attrs.batch_dims, indices.ndim - 1, int(indices.shape[-1])
+
+        def element(*at: Any) -> Any:
+            picked = [
+                _wrapped(indices(*at[:outer], n), data.shape[batch + n]) for n in range(depth)
+            ]
+            return data(*at[:batch], *picked, *at[outer:])
+
+        return te.compute([*indices.shape[:-1], *data.shape[batch + depth :]], element)
+
+    return builder.call_te(compute, *call.args, primfunc_name_hint="gather_nd")

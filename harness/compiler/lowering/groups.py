@@ -1,0 +1,96 @@
+"""Choosing the bindings that each layer takes over."""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from harness.compiler.dataflow import Binding, Expr, dtype_of, leaves, shape_of
+from harness.compiler.lowering.cores import FLOATS, domain_of, starts_layer
+from harness.compiler.lowering.layout import Layout
+from harness.compiler.lowering.operators import static_op
+from harness.compiler.lowering.views import as_matrix
+
+STEP_OPS = frozenset(
+    "abs add astype divide erf exp greater less maximum minimum multiply negative nn.gelu "
+    "nn.gelu_tanh nn.leakyrelu nn.relu nn.softplus sigmoid sqrt subtract tanh where".split()
+)
+_MOVES = ("reshape", "permute_dims")
+_MOST_BINDINGS = 32
+
+
+@dataclass(frozen=True)
+class Group:
+    """A core's binding and those that follow it. Only the last is read by any other binding.
+
+    `moves` gives, for each variable, the reshapes and transposes between the core and it.
+    """
+
+    bindings: list[Binding]
+    moves: dict[Expr, tuple[Expr, ...]]
+
+    @property
+    def result(self) -> Expr:
+        return self.bindings[-1].var
+
+    def matrix(self, layout: Layout, at: Expr) -> Layout | None:
+        """A layout that broadcasts to the variable `at`, in the core's rows and channels."""
+        domain = domain_of(self.bindings[0].var)
+        return as_matrix(layout.broadcast(shape_of(at)), self.moves[at], domain)
+
+
+def find_groups(bindings: Sequence[Binding], read_later: Collection[Expr]) -> list[Group]:
+    readers: dict[Expr, set[int]] = defaultdict(set)
+    for index, binding in enumerate(bindings):
+        for leaf in leaves(binding.value):
+            readers[leaf].add(index)
+    for var in read_later:
+        readers[var].add(len(bindings))
+    groups, taken = [], {len(bindings)}
+    for index, binding in enumerate(bindings):
+        if starts_layer(binding.value):
+            members, moves = _grow(index, bindings, readers, taken)
+            taken.update(members)
+            groups.append(Group([bindings[member] for member in members], moves))
+    return groups
+
+
+def _grow(
+    start: int, bindings: Sequence[Binding], readers: dict[Expr, set[int]], taken: set[int]
+) -> tuple[list[int], dict[Expr, tuple[Expr, ...]]]:
+    """Add readers in order while they fit, and go back to the last point with one open end."""
+    group = Group([bindings[start]], {bindings[start].var: ()})
+    members, closed = [start], 1
+    waiting = sorted(readers[bindings[start].var])
+    while waiting and len(members) < _MOST_BINDINGS:
+        index = heapq.heappop(waiting)
+        if index in taken or not _joins(bindings[index], group):
+            break
+        var = bindings[index].var
+        members.append(index)
+        is_storable = dtype_of(var) in FLOATS and group.matrix(Layout.dense(shape_of(var)), var)
+        if not waiting and is_storable:
+            closed = len(members)
+        waiting = sorted(readers[var].union(waiting))
+    return members[:closed], {
+        bindings[n].var: group.moves[bindings[n].var] for n in members[:closed]
+    }
+
+
+def _joins(binding: Binding, group: Group) -> bool:
+    var, call, op = binding.var, binding.value, static_op(binding.value)
+    if op in _MOVES:
+        group.moves[var] = (*group.moves[call.args[0]], call)
+        return True
+    if op not in STEP_OPS or dtype_of(var) not in (*FLOATS, "bool"):
+        return False
+    inside = [x for x in call.args if x in group.moves]
+    moves = group.moves[var] = group.moves[inside[0]]
+    if op == "astype" and "bool" in (dtype_of(var), dtype_of(inside[0])):
+        return False
+    return all(
+        group.moves[x] is moves and shape_of(x) == shape_of(var)
+        if x in group.moves
+        else dtype_of(x) in FLOATS and group.matrix(Layout.dense(shape_of(x)), var)
+        for x in call.args
+    )

@@ -1,0 +1,122 @@
+"""What a target's own kernels compute.
+
+A layer is a core, which gives a matrix of rows by channels; then steps on each element of it; then
+a store. Operands are views, so slices, transposes and concatenations around a layer cost nothing.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from harness.compiler.dataflow import Expr, dtype_of
+from harness.compiler.lowering.layout import Layout
+
+Pair = tuple[int, ...]
+# A view's channels are evenly spaced within each aligned group of this many.
+CHANNEL_GROUP = 16
+
+
+@dataclass(frozen=True, eq=False)
+class View:
+    base: Expr
+    layout: Layout
+
+    @property
+    def dtype(self) -> str:
+        return dtype_of(self.base)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.layout.shape
+
+
+@dataclass(frozen=True)
+class Window:
+    """Each field is for the height and the width. `steps` is the size of the result."""
+
+    kernel: Pair
+    strides: Pair
+    dilations: Pair
+    before: Pair
+    steps: Pair
+
+    def position(self, axis: int, step: Any, tap: Any) -> Any:
+        return step * self.strides[axis] + tap * self.dilations[axis] - self.before[axis]
+
+
+@dataclass(frozen=True, eq=False)
+class Convolution:
+    """`x` is [batch, height, width, in], evenly strided. `weights` is [*kernel, in / groups, out]."""
+
+    x: View
+    weights: np.ndarray
+    window: Window
+    groups: int
+
+    @property
+    def is_depthwise(self) -> bool:
+        return self.groups > 1 and self.weights.shape[2:] == (1, self.groups)
+
+
+@dataclass(frozen=True)
+class Pool:
+    """`x` is as a convolution's."""
+
+    x: View
+    window: Window
+    is_max: bool
+    counts_padding: bool
+
+
+@dataclass(frozen=True)
+class Product:
+    """[batch, rows, depth] by [batch, depth, channels], both evenly strided but for the batch."""
+
+    a: View
+    b: View
+
+
+@dataclass(frozen=True)
+class Copy:
+    """`x` is [rows, channels]."""
+
+    x: View
+
+
+Core = Convolution | Pool | Product | Copy
+
+
+@dataclass(frozen=True)
+class Earlier:
+    """The result of the core (0), or of the n-th step."""
+
+    index: int
+
+
+@dataclass(frozen=True)
+class Step:
+    """A Relax operator without its prefixes, computed in float32. Views are [rows, channels]."""
+
+    op: str
+    operands: tuple[Earlier | View | float, ...]
+
+
+@dataclass(frozen=True)
+class Layer:
+    core: Core
+    steps: tuple[Step, ...]
+    result: View
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """`function` takes `arguments`, of which the last is the buffer that it writes."""
+
+    name: str
+    function: Any
+    arguments: list[Expr]
+
+
+KernelMaker = Callable[[Layer], Kernel]

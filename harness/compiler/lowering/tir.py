@@ -1,0 +1,69 @@
+"""Writing a kernel in TIR, over flat buffers."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from tvm.script.ir_builder import IRBuilder
+from tvm.script.ir_builder import tirx as T
+
+from harness.compiler.dataflow import Expr, dtype_of, shape_of
+from harness.compiler.lowering.layers import Kernel, Layer, View
+
+SCHEDULED = "tirx.is_scheduled"
+_OPAQUE = 8  # The operator pattern that FuseOps leaves alone.
+
+
+class KernelWriter:
+    """Within `with writer.body():`, `writer[x]` is the flat buffer of a Relax tensor."""
+
+    def __init__(self, name: str, inputs: Sequence[Expr], outputs: Sequence[Expr]) -> None:
+        self._name, self._builder = name, IRBuilder()
+        written = dict.fromkeys(outputs)
+        self._arguments = [*(x for x in dict.fromkeys(inputs) if x not in written), *written]
+        self._buffers: dict[Expr, Any] = {}
+
+    @classmethod
+    def for_layer(cls, name: str, layer: Layer, *core_inputs: Expr) -> "KernelWriter":
+        views = [x for step in layer.steps for x in step.operands if isinstance(x, View)]
+        return cls(name, [*core_inputs, *(view.base for view in views)], [layer.result.base])
+
+    def __getitem__(self, tensor: Expr) -> Any:
+        return self._buffers[tensor]
+
+    @contextmanager
+    def body(self) -> Iterator[None]:
+        with self._builder, T.prim_func(is_private=True, s_tir=True):
+            T.func_attr({"tirx.noalias": True, SCHEDULED: True, "op_pattern": _OPAQUE})
+            parameters = [
+                T.arg(f"tensor{index}", T.Buffer(shape_of(x), dtype_of(x)))
+                for index, x in enumerate(self._arguments)
+            ]
+            for x, parameter in zip(self._arguments, parameters, strict=True):
+                size = math.prod(shape_of(x))
+                self._buffers[x] = T.decl_buffer((size,), dtype_of(x), data=parameter.data)
+            yield
+
+    def kernel(self) -> Kernel:
+        return Kernel(self._name, self._builder.get(), self._arguments)
+
+
+@contextmanager
+def when(condition: Any) -> Iterator[None]:
+    """An `if`, left out where the condition is Python's True."""
+    if condition is True:
+        yield
+    else:
+        with T.If(condition), T.Then():
+            yield
+
+
+@contextmanager
+def loop(start: Any, stop: Any) -> Iterator[Any]:
+    """A `for`, left out where it would run once."""
+    if isinstance(start, int) and isinstance(stop, int) and stop - start == 1:
+        yield start
+    else:
+        with T.serial(start, stop) as index:
+            yield index

@@ -1,0 +1,78 @@
+"""Seeing through the operators that only rearrange a tensor."""
+
+from collections.abc import Callable, Sequence
+
+from tvm import relax
+
+from harness.compiler.dataflow import Expr, shape_of
+from harness.compiler.lowering.layers import CHANNEL_GROUP, View
+from harness.compiler.lowering.layout import Layout
+from harness.compiler.lowering.operators import inverse, permutation, sliced_ranges, static_op
+
+Fit = Callable[[Layout], Layout | None]
+
+
+def find_view(x: Expr, definitions: dict[Expr, Expr], fit: Fit) -> View:
+    """The view of `x` that reaches furthest back and that `fit` can shape; at worst `x` itself."""
+    path: list[Expr] = []
+    views = []
+    while True:
+        layout: Layout | None = Layout.dense(shape_of(x))
+        for call in reversed(path):
+            layout = layout and _applied(call, layout)
+        if layout and (fitted := fit(layout)):
+            views.append(View(x, fitted))
+        source = definitions.get(x)
+        if isinstance(source, relax.Var):
+            x = source
+        elif source is not None and _applied(source, None) is not None:
+            path.append(source)
+            x = source.args[0]
+        else:
+            return views[-1]
+
+
+def _applied(call: Expr, layout: Layout | None) -> Layout | None:
+    """The layout of a call's result, given that of its operand (by default, dense)."""
+    op = static_op(call)
+    if op not in ("reshape", "permute_dims", "broadcast_to", "strided_slice", "image.resize2d"):
+        return None
+    layout, shape = layout or Layout.dense(shape_of(call.args[0])), shape_of(call)
+    if op == "reshape":
+        return layout.reshape(shape)
+    if op == "permute_dims":
+        return layout.permute(permutation(call))
+    if op == "broadcast_to":
+        return layout.broadcast(shape)
+    if op == "image.resize2d":
+        return _upsampled(call, layout)
+    ranges = sliced_ranges(call)
+    for axis, kept in (ranges or {}).items():
+        layout = layout and layout.slice(axis, kept.start, len(kept), kept.step)
+    return layout if ranges else None
+
+
+def _upsampled(call: Expr, layout: Layout) -> Layout | None:
+    attrs = call.attrs
+    settings = attrs.method, attrs.coordinate_transformation_mode, attrs.rounding_method
+    if settings != ("nearest_neighbor", "asymmetric", "floor"):
+        return None
+    for axis, (size, result) in enumerate(zip(layout.shape, shape_of(call), strict=True)):
+        if result % size:
+            return None
+        layout = layout.repeat(axis, result // size)
+    return layout
+
+
+def as_matrix(layout: Layout, moves: Sequence[Expr], domain: tuple[int, int]) -> Layout | None:
+    """Undo reshapes and transposes, to see a tensor in the rows and channels of a layer's core."""
+    undone: Layout | None = layout
+    for move in reversed(moves):
+        if undone and static_op(move) == "reshape":
+            undone = undone.reshape(shape_of(move.args[0]))
+        elif undone:
+            undone = undone.permute(inverse(permutation(move)))
+    undone = undone and undone.reshape(domain)
+    if undone and not undone.is_even(1) and undone.axes[1][-1].size % CHANNEL_GROUP:
+        return None
+    return undone
