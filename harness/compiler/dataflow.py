@@ -46,7 +46,9 @@ def dtype_of(expr: Expr) -> str:
 
 def has_static_shape(tensor_type: Any) -> bool:
     shape = tensor_type.shape
-    return isinstance(shape, relax.ShapeExpr) and all(isinstance(n, tvm.tirx.IntImm) for n in shape)
+    return isinstance(shape, relax.ShapeExpr) and all(
+        isinstance(size, tvm.tirx.IntImm) for size in shape.values
+    )
 
 
 def shape_of(expr: Expr) -> Shape:
@@ -54,7 +56,9 @@ def shape_of(expr: Expr) -> Shape:
 
 
 def ints(values: Any) -> Shape:
-    return tuple(map(int, values.fields if isinstance(values, relax.Tuple) else values))
+    if isinstance(values, relax.Tuple | relax.ShapeExpr):
+        values = values.fields if isinstance(values, relax.Tuple) else values.values
+    return tuple(map(int, values))
 
 
 def tensor_types(expr: Expr) -> list[Any]:
@@ -89,7 +93,7 @@ def substituted(expr: Expr, new: dict[Expr, Expr]) -> Expr:
         return relax.Tuple([substituted(field, new) for field in expr.fields])
     if isinstance(expr, relax.TupleGetItem):
         return relax.TupleGetItem(substituted(expr.tuple_value, new), expr.index)
-    return new.get(expr, expr) if isinstance(expr, relax.Var) else expr
+    return new.get(expr, expr)
 
 
 class Emitter:

@@ -4,10 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import tvm
-import tvm_ffi
 from tvm import tirx
-from tvm.ir import IRModule
 
 _ROUNDER = 1.5 * 2**23  # Adding it leaves a float32's integer part in the low bits.
 _LN2_HIGH, _LN2_LOW = 0.693359375, math.log(2) - 0.693359375
@@ -105,17 +102,9 @@ _FORMULAS: dict[str, Callable[[_Formula, Any], Any]] = {
 }
 
 
-def expand_functions(module: IRModule) -> IRModule:
-    for name, function in module.functions_items():
-        if isinstance(function, tirx.PrimFunc):
-            module[name] = tvm_ffi.structural_map(function, (tvm.ir.Call, _expanded))
-    return module
-
-
-def _expanded(call: Any) -> Any:
+def expand_function(call: Any) -> Any:
     build = _FORMULAS.get(getattr(call.op, "name", ""))
-    if build is None or call.ty.dtype.bits > 32:
+    if build is None or call.ty.dtype.bits != 32:
         return call
     formula = _Formula(call.ty.dtype.lanes)
-    x = formula.let(call.args[0].astype("float32" + formula.suffix))
-    return formula.close(build(formula, x).astype(str(call.ty.dtype)))
+    return formula.close(build(formula, formula.let(call.args[0])))

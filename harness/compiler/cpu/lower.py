@@ -4,7 +4,6 @@ from functools import partial
 
 from tvm.ir import IRModule
 
-from harness.compiler.cpu.functions import expand_functions
 from harness.compiler.cpu.product import product_kernel
 from harness.compiler.cpu.sliding import copy_kernel, window_kernel
 from harness.compiler.cpu.target import Cpu
@@ -21,8 +20,7 @@ _WORTH_THREADS = 8192
 def lower_for_cpu(module: IRModule, cpu: Cpu) -> IRModule:
     module = to_channels_last(lower_transposed_convolutions(module))
     module = fuse_layers(module, partial(_kernel, cpu=cpu))
-    module = schedule_kernels(fuse_the_rest(module, on_gpu=False), _schedule)
-    return expand_functions(module)
+    return schedule_kernels(fuse_the_rest(module, on_gpu=False), _schedule)
 
 
 def _kernel(layer: Layer, cpu: Cpu) -> Kernel:

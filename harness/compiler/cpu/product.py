@@ -7,6 +7,7 @@ copy is made, and no zero is multiplied. A matrix product is a 1x1 convolution o
 
 import itertools
 import math
+from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +23,7 @@ from harness.compiler.lowering.layout import Layout
 from harness.compiler.lowering.tir import KernelWriter, loop, when
 
 _WEIGHTS_THAT_STAY_CACHED = 256 << 10
+Taps = tuple[int, tuple[range, ...]]
 
 
 @dataclass(frozen=True)
@@ -34,10 +36,11 @@ def choose_tile(cpu: Cpu, width: int, vectors: int) -> Tile:
     """The shape with the fewest cycles a row: two FMAs and two loads a cycle, four of latency."""
 
     def cycles(tile: Tile) -> tuple[float, float]:
-        sizes = [tile.pixels] * (width // tile.pixels) + [width % tile.pixels]
+        whole, rest = divmod(width, tile.pixels)
+        sizes = [(tile.pixels, whole), (rest, bool(rest))]
         panels = math.ceil(vectors / tile.vectors)
-        busy = sum(max(n * tile.vectors, n + tile.vectors, 10) / 2 for n in sizes if n)
-        loads = sum(n + 2 * tile.vectors for n in sizes if n)
+        busy = sum(max(n * tile.vectors, n + tile.vectors, 10) / 2 * times for n, times in sizes)
+        loads = sum((n + 2 * tile.vectors) * times for n, times in sizes)
         return panels * (busy + loads / 16), tile.pixels
 
     tiles = [
@@ -55,7 +58,7 @@ def product_kernel(layer: Layer, cpu: Cpu) -> Kernel:
         name, x, window, groups, weights = "conv", core.x, core.window, core.groups, core.weights
     else:
         assert isinstance(core, Product)
-        (batch, rows, depth), axes = core.a.shape, core.a.layout.axes
+        (batch, rows, _), axes = core.a.shape, core.a.layout.axes
         x = View(core.a.base, Layout((axes[0], (), *axes[1:]), core.a.layout.offset))
         name, window, groups = "matmul", Window((1, 1), (1, 1), (1, 1), (0, 0), (1, rows)), 1
         is_fixed = is_constant(core.b.base) and batch == 1
@@ -127,35 +130,33 @@ class _Plan:
             size = tile.pixels * tile.vectors * vectors.lanes
             spilled = T.alloc_buffer((size,), "float32", scope="local")
             for taps, run in itertools.groupby(range(tiles), self._taps_inside):
-                first, *_, last = (members := list(run)) * 2
-                is_only_run = len(members) == tiles
-                with when(is_only_run or T.And(index >= first, index <= last)):
+                alike = list(run)
+                with when(len(alike) == tiles or T.And(index >= alike[0], index <= alike[-1])):
                     self._accumulate(writer, weight, (panel, row, index), taps, spilled)
             start = index * tile.pixels
-            with loop(0, T.min(width - start, tile.pixels)) as pixel:
-                for vector in range(tile.vectors):
-                    within = vectors.start(panel % self.panels_per_group * tile.vectors + vector)
-                    channel = panel // self.panels_per_group * vectors.channels + within
-                    value = vectors.load(spilled, (pixel * tile.vectors + vector) * vectors.lanes)
-                    vectors.finish(writer, self.layer, value, row * width + start + pixel, channel)
+            length = T.min(width - start, tile.pixels)
+            with loop(0, tile.vectors) as vector, loop(0, length) as pixel:
+                within = vectors.start(panel % self.panels_per_group * tile.vectors + vector)
+                channel = panel // self.panels_per_group * vectors.channels + within
+                value = vectors.load(spilled, (pixel * tile.vectors + vector) * vectors.lanes)
+                vectors.finish(writer, self.layer, value, row * width + start + pixel, channel)
 
-    def _taps_inside(self, index: int) -> tuple[int, tuple[tuple[int, ...], ...]]:
+    def _taps_inside(self, index: int) -> Taps:
         """A tile's length and, for each column of the kernel, its pixels that are not padding."""
         start = index * self.tile.pixels
-        pixels = range(min(self.tile.pixels, self.window.steps[1] - start))
-        return len(pixels), tuple(
-            tuple(
-                n for n in pixels if 0 <= self.window.position(1, start + n, tap) < self.x.shape[2]
-            )
-            for tap in range(self.window.kernel[1])
-        )
+        length = min(self.tile.pixels, self.window.steps[1] - start)
+        columns = []
+        for tap in range(self.window.kernel[1]):
+            sources = [self.window.position(1, start + pixel, tap) for pixel in range(length)]
+            columns.append(range(*(bisect_left(sources, edge) for edge in (0, self.x.shape[2]))))
+        return length, tuple(columns)
 
     def _accumulate(
         self,
         writer: KernelWriter,
         weight: Callable[..., Any],
         task: tuple[Any, Any, Any],
-        taps: tuple[int, tuple[tuple[int, ...], ...]],
+        taps: Taps,
         spilled: Any,
     ) -> None:
         (panel, row, index), (length, pixels_by_tap) = task, taps
@@ -164,20 +165,24 @@ class _Plan:
         first_channel = panel // self.panels_per_group * self.depth
         count = length * self.tile.vectors
         sums = T.alloc_buffer((count * lanes,), "float32", scope="local")
-        for slot in range(count):
+        with T.unroll(0, count) as slot:
             T.buffer_store(sums, vectors.splat(0), vectors.span(slot * lanes))
 
-        def multiply(y: Any, tap_y: Any, tap_x: Any, channel: Any, pixels: tuple[int, ...]) -> None:
+        def multiply(tap_y: Any, tap_x: Any, channel: Any, pixels: range) -> None:
             depth = (tap_y * window.kernel[1] + tap_x) * self.depth + channel
             factors = [T.bind(weight(image, panel, depth, n)) for n in range(self.tile.vectors)]
-            x = window.position(1, index * self.tile.pixels, tap_x)
+            y, x = (
+                window.position(0, step, tap_y),
+                window.position(1, index * self.tile.pixels, tap_x),
+            )
             origin = T.bind(self.x.layout.index(image, y, x, first_channel + channel))
-            for pixel in pixels:
-                at = origin + pixel * window.strides[1] * self.x.layout.stride(2)
-                value = T.bind(vectors.load(writer[self.x.base], at, stride=0))
-                for slot, factor in enumerate(factors, start=pixel * self.tile.vectors):
-                    total = T.fma(value, factor, vectors.load(sums, slot * lanes))
-                    T.buffer_store(sums, total, vectors.span(slot * lanes))
+            with T.unroll(pixels.start, pixels.stop) as pixel:
+                at = origin + pixel * (window.strides[1] * self.x.layout.stride(2))
+                value = vectors.load(writer[self.x.base], at, stride=0)
+                for vector, factor in enumerate(factors):
+                    start = (pixel * self.tile.vectors + vector) * lanes
+                    total = T.fma(value, factor, vectors.load(sums, start))
+                    T.buffer_store(sums, total, vectors.span(start))
 
         with loop(0, window.kernel[0]) as tap_y:
             y = window.position(0, step, tap_y)
@@ -189,6 +194,6 @@ class _Plan:
                             loop(columns[0], columns[-1] + 1) as tap_x,
                             loop(0, self.depth) as channel,
                         ):
-                            multiply(y, tap_y, tap_x, channel, pixels)
-        for slot in range(count):
+                            multiply(tap_y, tap_x, channel, pixels)
+        with T.unroll(0, count) as slot:
             T.buffer_store(spilled, vectors.load(sums, slot * lanes), vectors.span(slot * lanes))

@@ -77,7 +77,7 @@ class Vectors:
             case "astype":
                 return self.cast(self.cast(x, "float16"), "float32")
             case "relu":
-                return T.max(x, number(0))
+                return T.max(number(0), x)
             case "leakyrelu":
                 return tirx.Select(x < number(0), x * others[0], x)
             case "negative":

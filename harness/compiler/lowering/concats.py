@@ -51,9 +51,9 @@ def place_results(bindings: Sequence[Binding], groups: Sequence[Group]) -> dict[
     producers = {group.result: group for group in groups}
     concats: dict[Expr, Expr] = {}
     for binding in bindings:
-        if _is_concat(binding.value):
-            if any(x in producers or x in concats for x in binding.value.args[0].fields):
-                concats[binding.var] = binding.value
+        parts = binding.value.args[0].fields if _is_concat(binding.value) else ()
+        if any(part in producers or part in concats for part in parts):
+            concats[binding.var] = binding.value
     places: dict[Expr, Place] = {}
     for var, concat in reversed(concats.items()):
         for part, place in places.setdefault(var, Place.whole(var)).parts(concat):

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from tvm import relax, te, tirx
 from tvm.ir import IRModule
 from tvm.relax import op as R
@@ -13,16 +14,14 @@ from harness.compiler.dataflow import (
     constant,
     dtype_of,
     ints,
+    leaves,
     rewrite_blocks,
     shape_of,
     substituted,
-    leaves,
     tidy,
 )
 from harness.compiler.lowering.operators import replacing
 from harness.compiler.lowering.scans import cumulative_sum, top_k
-
-import numpy as np
 
 _ACCUMULATING = "matmul einsum nn.conv2d nn.conv3d nn.avg_pool2d nn.avg_pool3d".split()
 

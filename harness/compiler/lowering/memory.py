@@ -47,7 +47,7 @@ def _lift_allocations(module: IRModule, on_gpu: bool) -> IRModule:
                 continue
             if on_gpu and isinstance(binding.value, relax.If):
                 # The machine reads a condition on the default stream, which does not wait for ours.
-                wait = builder.normalize(relax.call_packed(SYNCHRONISE, ty_args=relax.ObjectType()))
+                wait = builder.normalize(relax.Call(relax.ExternFunc(SYNCHRONISE), []))
                 kept.append(relax.VarBinding(relax.Var("waited", wait.ty), wait))
             kept.append(map_branches(binding, lift))
         return sequence([relax.BindingBlock(kept)], body.body)

@@ -43,10 +43,7 @@ def schedule_kernels(module: IRModule, schedule_nest: Callable[[Nest], None]) ->
 
 
 def _scheduled(function: Any, schedule_nest: Callable[[Nest], None]) -> Any:
-    if (
-        not isinstance(function.body, s_tir.SBlockRealize)
-        or not function.body.block.name_hint == "root"
-    ):
+    if not isinstance(function.body, s_tir.SBlockRealize):
         return function
     schedule = s_tir.Schedule(function)
     blocks = schedule.get_child_blocks(schedule.get_sblock("root"))

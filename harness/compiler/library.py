@@ -1,0 +1,98 @@
+"""From a Relax module to an artifact's native files."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tvm import relax, tirx
+from tvm.ir import IRModule
+
+from harness.artifact import LIBRARY, KernelSpec
+from harness.compiler.cpu.functions import expand_function
+from harness.compiler.cpu.lower import lower_for_cpu
+from harness.compiler.cpu.target import Cpu
+from harness.compiler.cuda.lower import cuda_target, lower_for_cuda
+from harness.compiler.cuda.nvrtc import compile_source
+from harness.compiler.dataflow import all_bindings, op_name
+from harness.compiler.lowering.pipeline import generate_code
+from harness.journal import Journal
+from harness.toolchain import cxx
+
+Dump = Callable[[str, IRModule], None]
+
+
+@dataclass(frozen=True)
+class CudaKernels:
+    spec: KernelSpec
+    launches: int
+
+
+def write_cpu_library(
+    module: IRModule, cpu: Cpu, folder: Path, journal: Journal, dump: Dump
+) -> None:
+    with cpu.target() as target:
+        with journal.stage("lower", "Fusing and scheduling kernels"):
+            module = lower_for_cpu(module, cpu)
+        dump("lowered", module)
+        with journal.stage("codegen", f"Generating code for {cpu.name}"):
+            _link(generate_code(module, target, expand_function), folder)
+
+
+def write_cuda_library(
+    module: IRModule, capability: int, folder: Path, journal: Journal, dump: Dump
+) -> CudaKernels | None:
+    """None where engines do all the work."""
+    with cuda_target(capability) as target:
+        with journal.stage("lower", "Fusing and scheduling kernels"):
+            module = lower_for_cuda(module)
+        dump("lowered", module)
+        with journal.stage("codegen", "Generating code"), _keeping_cuda_source():
+            executable = generate_code(module, target)
+            _link(executable, folder)
+    found = executable.mod._collect_from_import_tree(lambda inner: inner.kind == "cuda")
+    if not found:
+        return None
+    spec = KernelSpec(f"sm_{capability}", "kernels.cu", "kernels.cubin", "kernels.ptx")
+    with journal.stage("nvrtc", f"Compiling CUDA kernels for {spec.arch}"):
+        source = str(found[0].inspect_source())
+        compiled = compile_source(source, capability)
+    (folder / spec.source).write_text(source)
+    (folder / spec.cubin).write_bytes(compiled.cubin)
+    (folder / spec.ptx).write_bytes(compiled.ptx)
+    return CudaKernels(spec, _count_launches(module))
+
+
+@contextmanager
+def _keeping_cuda_source() -> Iterator[None]:
+    """The same library with or without a GPU: it asks the runtime for the artifact's cubin."""
+    name = "TVM_COMPILE_FORCE_FALLBACK"
+    before, os.environ[name] = os.environ.get(name), "1"
+    try:
+        yield
+    finally:
+        os.environ.pop(name)
+        os.environ.update({} if before is None else {name: before})
+
+
+def _link(executable: Any, folder: Path) -> None:
+    executable.export_library(str(folder / LIBRARY), cc=cxx())
+
+
+def _count_launches(module: IRModule) -> int:
+    """Both sides of a branch are counted."""
+    calls = (binding.value for binding in all_bindings(module["main"].body))
+    kernels = (call.args[0] for call in calls if str(op_name(call)).startswith("relax.call_tir"))
+    return sum(_grids(module[kernel]) for kernel in kernels)
+
+
+def _grids(function: Any) -> int:
+    body = getattr(getattr(function.body, "block", None), "body", function.body)
+    nests = body.seq if isinstance(body, tirx.SeqStmt) else [body]
+    return max(1, sum(isinstance(nest, tirx.For) for nest in nests))
+
+
+def has_branches(module: IRModule) -> bool:
+    return any(isinstance(binding.value, relax.If) for binding in all_bindings(module["main"].body))

@@ -1,0 +1,80 @@
+"""The TIR passes that our kernels need. TVM's default list takes ten times as long on them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import relax, s_tir, tirx
+from tvm.ir import IRModule
+from tvm.s_tir.pipeline import finalize_device_passes, finalize_host_passes
+
+from harness.compiler.lowering.memory import plan_memory
+
+_NAME = "harness"
+_FUNCTIONS = frozenset(
+    f"tirx.{name}"
+    for name in "acos acosh asin asinh atan atanh cos cosh erf exp fabs floor fmod log log1p "
+    "nearbyint pow round rsqrt sigmoid sin sinh sqrt tan tanh trunc".split()
+) | {"prim.ceil"}
+
+
+def generate_code(
+    module: IRModule, target: Any, expand: Callable[[Any], Any] = lambda call: call
+) -> Any:
+    """An executable for the Relax machine. `expand` may replace any call in a kernel."""
+    on_gpu = target.kind.name == "cuda"
+
+    def in_float32(call: Any) -> Any:
+        """Neither CUDA nor libm has every function for FP16."""
+        dtype = str(getattr(call.ty, "dtype", ""))
+        if getattr(call.op, "name", "") not in _FUNCTIONS or not dtype.startswith("float16"):
+            return expand(call)
+        wide = dtype.replace("float16", "float32")
+        arguments = [argument.astype(wide) for argument in call.args]
+        return expand(tirx.call_intrin(wide, call.op, *arguments)).astype(dtype)
+
+    def lower(kernels: IRModule) -> IRModule:
+        for step in _to_loops():
+            kernels = step(kernels)
+        for name, function in kernels.functions_items():
+            kernels[name] = tvm_ffi.structural_map(function, (tvm.ir.Call, in_float32))
+        for step in (*(_for_gpu() if on_gpu else ()), *_to_calls()):
+            kernels = step(kernels)
+        return kernels
+
+    tirx.register_tir_pipeline(_NAME, lambda: (lower, finalize_host_passes, finalize_device_passes))
+    with tvm.transform.PassContext(opt_level=3):
+        planned = plan_memory(module, on_gpu)
+        return relax.build(planned, target, relax_pipeline=None, tir_pipeline=_NAME)
+
+
+def _to_loops() -> list[Any]:
+    return [
+        s_tir.transform.CanonicalizeLoop(),
+        s_tir.transform.LowerCrossThreadReduction(),
+        s_tir.transform.LowerInitBlock(),
+        s_tir.transform.PlanAndUpdateBufferAllocationLocation(),
+        s_tir.transform.ConvertBlocksToOpaque(),
+        s_tir.transform.LiftThreadBinding(),
+        s_tir.transform.UnifyThreadBinding(),
+        s_tir.transform.LowerMatchBuffer(),
+        s_tir.transform.StmtSimplify(),
+        s_tir.transform.LowerOpaqueBlock(),
+        tirx.transform.FlattenBuffer(),
+        tirx.transform.NarrowDataType(32),
+        tirx.transform.StmtSimplify(),
+        tirx.transform.UnrollLoop(),
+    ]
+
+
+def _for_gpu() -> list[Any]:
+    return [
+        tirx.transform.VerifyMemory(),
+        s_tir.transform.ThreadSync("shared"),
+        s_tir.transform.LowerThreadAllreduce(),
+    ]
+
+
+def _to_calls() -> list[Any]:
+    return [tirx.transform.SplitHostDevice(), tirx.transform.MakePackedAPI()]

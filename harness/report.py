@@ -1,0 +1,57 @@
+"""What a build tells its caller."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from harness.journal import Finding
+
+
+@dataclass(frozen=True)
+class RegionReport:
+    """Paths are relative to the artifact; None where the file was not made."""
+
+    onnx: str | None
+    engine: str | None
+    nodes: int
+    flops: int
+
+
+@dataclass(frozen=True)
+class Fallback:
+    node: str
+    op: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class KernelReport:
+    cubin: str
+    launches: int
+    tensor_core_flops_share: float
+
+
+@dataclass
+class BuildReport:
+    """It can stand for the artifact's path: `harness.load(harness.compile(...))`."""
+
+    target: str
+    precision: str
+    arch: str
+    artifact: str | None = None
+    tensorrt: str | None = None
+    regions: list[RegionReport] = field(default_factory=list)
+    fallback: list[Fallback] = field(default_factory=list)
+    offloaded_flops_share: float = 0.0
+    kernels: KernelReport | None = None
+    findings: list[Finding] = field(default_factory=list)
+    rewrites: list[Finding] = field(default_factory=list)
+    seconds: dict[str, float] = field(default_factory=dict)
+
+    def to_json(self) -> dict[str, Any]:
+        data = asdict(self)
+        return data if self.kernels else {key: data[key] for key in data if key != "kernels"}
+
+    def __fspath__(self) -> str:
+        if self.artifact is None:
+            raise TypeError("A dry run writes no artifact.")
+        return self.artifact
