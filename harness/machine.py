@@ -7,9 +7,11 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness.errors import MachineError
+from harness.errors import InputError, MachineError
+from harness.journal import log
 
 PINNED = {"apache-tvm": "0.27.0.post1", "apache-tvm-ffi": "0.1.14.post1"}
+SWAP_ONNXRUNTIME = "pip uninstall -y onnxruntime onnxruntime-gpu && pip install onnxruntime-gpu"
 _ATTRIBUTE_MAJOR, _ATTRIBUTE_MINOR = 75, 76
 
 
@@ -83,6 +85,16 @@ def physical_cores() -> int:
         siblings = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
         cores.add(siblings.read_text() if siblings.exists() else str(cpu))
     return len(cores)
+
+
+def usable_threads(asked: int | None) -> int:
+    """More threads than CPUs would only take turns."""
+    if asked is not None and (not isinstance(asked, int) or asked < 1):
+        raise InputError(f"The number of threads must be a positive integer, not {asked}.")
+    available = len(allowed_cpus())
+    if asked and asked > available:
+        log.warning("Using %d threads, not %d: the process has no more CPUs.", available, asked)
+    return min(asked or physical_cores(), available)
 
 
 @functools.cache

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from harness.errors import MachineError
 
+CUDA_MAJOR = 13
 INSTALL_CUDA = "pip install 'relax-harness[cuda]'"
 
 
@@ -34,3 +35,11 @@ def cuda_include_folder() -> Path:
     if header is None:
         raise MachineError(f"CUDA's headers are not installed. Run: {INSTALL_CUDA}")
     return header.parent
+
+
+def require_recent_driver(cuda_major: int) -> None:
+    if cuda_major < CUDA_MAJOR:
+        raise MachineError(
+            f"The driver serves CUDA {cuda_major}, and {CUDA_MAJOR} is needed. "
+            "Install NVIDIA's driver 580 or later."
+        )

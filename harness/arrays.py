@@ -1,0 +1,32 @@
+"""Named arrays in .npz form. Any name will do, and nothing is pickled."""
+
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+
+from harness.errors import InputError
+from harness.options import Feeds
+
+
+def read_arrays(file: Path | IO[bytes]) -> Feeds:
+    try:
+        with zipfile.ZipFile(file) as archive:
+            return {
+                name.removesuffix(".npy"): np.lib.format.read_array(archive.open(name))
+                for name in archive.namelist()
+            }
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
+        raise InputError(
+            f"Cannot read {file} ({error}). Write it with numpy.savez(path, NAME=array, ...)."
+        ) from error
+
+
+def write_arrays(file: Path | IO[bytes], arrays: Mapping[str, np.ndarray]) -> None:
+    """Unlike numpy.savez, this takes the name `file`, and writes no date."""
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, np.asarray(array), allow_pickle=False)

@@ -1,0 +1,47 @@
+"""The emulator's process. Arguments: the artifact, and the descriptor of its channel."""
+
+import os
+import sys
+import traceback
+from contextlib import suppress
+from multiprocessing.connection import Connection
+
+from harness.artifact import Artifact
+from harness.emulator.channel import receive, send
+from harness.emulator.device import EmulatedDevice
+from harness.errors import HarnessError
+from harness.options import compute_capability
+from harness.runtime.gpu import open_on_gpu
+
+
+def serve(folder: str, channel: Connection) -> None:
+    artifact = Artifact.open(folder)
+    device = EmulatedDevice(compute_capability(artifact.manifest.arch))
+    try:
+        executor, outputs = open_on_gpu(artifact, device), []
+        while True:
+            device.raise_fault()
+            send(channel, {"statistics": device.statistics()}, outputs)
+            request, inputs = receive(channel)
+            outputs = executor.run(inputs, request["wanted"], on_device=False)
+    except Exception:
+        device.raise_fault()  # It is the cause of whatever else went wrong.
+        raise
+
+
+def main() -> None:
+    channel = Connection(int(sys.argv[2]))
+    with suppress(EOFError, ConnectionError, KeyboardInterrupt):
+        try:
+            serve(sys.argv[1], channel)
+        except HarnessError as error:
+            send(channel, {"error": str(error), "exit_status": error.exit_status})
+        except (EOFError, ConnectionError):
+            raise
+        except Exception:
+            send(channel, {"error": traceback.format_exc(), "exit_status": 1})
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

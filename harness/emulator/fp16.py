@@ -1,0 +1,35 @@
+"""True FP16 under ONNX Runtime, which would otherwise compute in float32 and hide overflow."""
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir.passes import common
+
+from harness.graph.edit import Editor, constant_of
+
+_HALF, _FLOAT = ir.DataType.FLOAT16, ir.DataType.FLOAT
+
+
+def round_every_half(model: ir.Model) -> None:
+    """Compute each FP16 node in float32, and round its outputs to FP16 by explicit casts."""
+    common.ShapeInferencePass(data_prop=False)(model)
+    graph, editor = model.graph, Editor(model)
+    for node in list(graph):
+        if node.op_type == "Cast":
+            continue
+        for index, value in enumerate(node.inputs):
+            if value is None or value.dtype != _HALF:
+                continue
+            if (data := constant_of(value)) is not None:
+                wide = editor.constant(f"{value.name}/wide", data.astype(np.float32))
+            else:
+                node.prepend(cast := editor.node("Cast", [value], "widen", to=int(_FLOAT)))
+                wide = cast.outputs[0]
+            node.replace_input_with(index, wide)
+        for value in [value for value in node.outputs if value.dtype == _HALF]:
+            node.append(cast := editor.node("Cast", [value], "round", to=int(_HALF)))
+            rounded = cast.outputs[0]
+            value.replace_all_uses_with(rounded, replace_graph_outputs=True)
+            cast.replace_input_with(0, value)
+            rounded.name, value.name = value.name, editor.fresh_name("unrounded")
+            rounded.type, rounded.shape, value.type = value.type, value.shape, ir.TensorType(_FLOAT)
+    common.RemoveUnusedNodesPass()(model)

@@ -1,0 +1,178 @@
+#include "device.h"
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstring>
+#include <set>
+
+namespace emulator {
+namespace {
+
+constexpr size_t kAlignment = 256;
+thread_local int captures_on_this_thread = 0;
+
+size_t round_up(size_t size, size_t unit) { return (size + unit - 1) / unit * unit; }
+
+// An allocation ends at a page that cannot be touched, and follows another.
+struct Mapping {
+  size_t page = sysconf(_SC_PAGESIZE), used, usable;
+  explicit Mapping(size_t size) : used(round_up(size, kAlignment)), usable(round_up(used, page)) {}
+  size_t total() const { return usable + 2 * page; }
+  size_t offset() const { return page + usable - used; }
+};
+
+}  // namespace
+
+Device& device() {
+  static Device* instance = new Device;  // It outlives the libraries that call it as they unload.
+  return *instance;
+}
+
+void Device::fail(const std::string& message) {
+  if (fault.empty()) fault = message;
+}
+
+bool Device::forbid_in_capture(const char* what) {
+  if (captures_on_this_thread) fail(std::string(what) + " during the capture of a graph");
+  return captures_on_this_thread;
+}
+
+void* Device::allocate(size_t size, bool is_on_device) {
+  if (forbid_in_capture("an allocation") || size == 0) return nullptr;
+  const Mapping mapping(size);
+  void* pages = mmap(nullptr, mapping.total(), PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (pages == MAP_FAILED) {
+    fail("out of memory");
+    return nullptr;
+  }
+  mprotect(static_cast<char*>(pages) + mapping.page, mapping.usable, PROT_READ | PROT_WRITE);
+  char* address = static_cast<char*>(pages) + mapping.offset();
+  std::memset(address, 0xff, size);  // NaN in every float type.
+  allocations_[address] = {size, is_on_device};
+  ++statistics.allocations;
+  return address;
+}
+
+void Device::release(void* address) {
+  if (!address || forbid_in_capture("a release of memory")) return;
+  const auto found = allocations_.find(static_cast<char*>(address));
+  if (found == allocations_.end()) return fail("a release of memory that is not allocated");
+  finish_everything();
+  const Mapping mapping(found->second.size);
+  munmap(static_cast<char*>(address) - mapping.offset(), mapping.total());
+  allocations_.erase(found);
+}
+
+bool Device::holds(const void* address, size_t size, bool is_on_device) const {
+  const char* start = static_cast<const char*>(address);
+  auto found = allocations_.upper_bound(start);
+  if (found == allocations_.begin()) return false;
+  --found;
+  return found->second.is_on_device == is_on_device &&
+         start + size <= found->first + found->second.size;
+}
+
+Stream* Device::create_stream() { return streams_.emplace_back(new Stream); }
+
+void Device::destroy_stream(Stream* stream) {
+  finish(stream->tail);
+  streams_.erase(std::find(streams_.begin(), streams_.end(), stream));
+  delete stream;
+}
+
+void Device::enqueue(Stream& stream, std::function<void()> action) {
+  auto task = std::make_shared<Task>();
+  if (stream.capture) {
+    GraphNode node{std::move(action), {}};
+    for (const auto& earlier : stream.tail) node.prerequisites.push_back(earlier->captured_as);
+    task->captured_as = stream.capture->graph.size();
+    stream.capture->graph.push_back(std::move(node));
+  } else if (!forbid_in_capture("work on another stream")) {
+    task->action = std::move(action);
+    task->prerequisites = stream.tail;
+  }
+  stream.tail = {task};
+}
+
+void Device::finish(const std::vector<std::shared_ptr<Task>>& tasks) {
+  for (auto pending = tasks; !pending.empty();) {
+    const auto task = pending.back();
+    if (!task->prerequisites.empty()) {
+      pending.insert(pending.end(), task->prerequisites.begin(), task->prerequisites.end());
+      task->prerequisites.clear();
+      continue;
+    }
+    pending.pop_back();
+    if (!task->is_done && task->action && fault.empty()) task->action();
+    task->is_done = true;
+    task->action = nullptr;
+  }
+}
+
+void Device::finish_everything() {
+  finish(default_stream_.tail);
+  for (Stream* stream : streams_) {
+    if (!stream->capture) finish(stream->tail);
+  }
+}
+
+void Device::begin_capture(Stream& stream) {
+  if (&stream == &default_stream_) return fail("a capture of the default stream");
+  finish(stream.tail);
+  stream.tail.clear();
+  stream.capture = std::make_shared<Capture>(Capture{&stream, {}});
+  ++captures_on_this_thread;
+}
+
+void Device::wait_for(Stream& stream, const Event& event) {
+  if (event.capture && !stream.capture) {
+    finish(stream.tail);
+    stream.tail.clear();
+    stream.capture = event.capture;
+  }
+  if (event.capture != stream.capture) return fail("a captured stream waits for outside work");
+  stream.tail.insert(stream.tail.end(), event.tail.begin(), event.tail.end());
+}
+
+Graph* Device::end_capture(Stream& stream) {
+  const auto capture = stream.capture;
+  if (!capture || capture->origin != &stream) {
+    fail("the end of a capture that this stream did not begin");
+    return nullptr;
+  }
+  std::vector<bool> is_joined(capture->graph.size());
+  for (const auto& task : stream.tail) is_joined[task->captured_as] = true;
+  for (size_t node = is_joined.size(); node--;) {
+    if (!is_joined[node]) fail("a captured branch never joins the stream that began the capture");
+    for (size_t earlier : capture->graph[node].prerequisites) is_joined[earlier] = true;
+  }
+  for (Stream* member : streams_) {
+    if (member->capture == capture) *member = Stream{};
+  }
+  --captures_on_this_thread;
+  ++statistics.captures;
+  return new Graph(capture->graph);
+}
+
+// The latest ready node runs first: of all valid orders, the one least like that of the capture.
+void Device::run(const Graph& graph) {
+  std::vector<size_t> blockers(graph.size());
+  std::vector<std::vector<size_t>> followers(graph.size());
+  std::set<size_t> ready;
+  for (size_t node = 0; node < graph.size(); ++node) {
+    blockers[node] = graph[node].prerequisites.size();
+    for (size_t earlier : graph[node].prerequisites) followers[earlier].push_back(node);
+    if (!blockers[node]) ready.insert(node);
+  }
+  while (!ready.empty() && fault.empty()) {
+    const size_t node = ready.extract(std::prev(ready.end())).value();
+    graph[node].action();
+    for (size_t later : followers[node]) {
+      if (!--blockers[later]) ready.insert(later);
+    }
+  }
+}
+
+}  // namespace emulator

@@ -1,0 +1,176 @@
+// Stands in for libcudart, as far as TVM and our runtime use it.
+#include <cuda_runtime_api.h>
+
+#include <cstring>
+
+#include "device.h"
+
+using emulator::device;
+using emulator::Event;
+using emulator::Graph;
+
+namespace {
+
+template <class Action>
+cudaError_t checked(Action action) {
+  const std::lock_guard<std::recursive_mutex> lock(device().mutex);
+  action();
+  return device().fault.empty() ? cudaSuccess : cudaErrorLaunchFailure;
+}
+
+// TVM ends the process when a release fails, which would hide the fault behind it.
+template <class Action>
+cudaError_t releasing(Action action) {
+  checked(action);
+  return cudaSuccess;
+}
+
+cudaError_t unsupported(const char* name) {
+  return checked([&] { device().fail(std::string(name) + " is not emulated"); });
+}
+
+Event& event_of(cudaEvent_t handle) { return *reinterpret_cast<Event*>(handle); }
+
+void copy(void* to, const void* from, size_t size, cudaMemcpyKind kind, cudaStream_t handle) {
+  const bool reads_device = kind != cudaMemcpyHostToDevice;
+  const bool writes_device = kind != cudaMemcpyDeviceToHost;
+  if ((reads_device && !device().holds(from, size, true)) ||
+      (writes_device && !device().holds(to, size, true))) {
+    return device().fail("a copy reaches outside the device's memory");
+  }
+  auto& stream = device().stream(handle);
+  device().enqueue(stream, [=] { std::memcpy(to, from, size); });
+  const bool is_pageable = (!reads_device && !device().holds(from, size, false)) ||
+                           (!writes_device && !device().holds(to, size, false));
+  if (is_pageable && !device().forbid_in_capture("a copy of pageable memory")) {
+    device().finish(stream.tail);
+  }
+}
+
+}  // namespace
+
+extern "C" {
+
+const char* emulator_fault() { return device().fault.c_str(); }
+void emulator_fail(const char* message) { device().fail(message); }
+const emulator::Statistics* emulator_statistics() { return &device().statistics; }
+bool emulator_holds(const void* address, size_t size) {
+  const std::lock_guard<std::recursive_mutex> lock(device().mutex);
+  return device().holds(address, size, true);
+}
+
+const char* cudaGetErrorName(cudaError_t) { return emulator_fault(); }
+const char* cudaGetErrorString(cudaError_t) { return emulator_fault(); }
+cudaError_t cudaGetLastError() { return cudaSuccess; }
+cudaError_t cudaPeekAtLastError() { return cudaSuccess; }
+cudaError_t cudaSetDevice(int index) { return index ? cudaErrorInvalidDevice : cudaSuccess; }
+cudaError_t cudaGetDevice(int* index) { return *index = 0, cudaSuccess; }
+cudaError_t cudaGetDeviceCount(int* count) { return *count = 1, cudaSuccess; }
+cudaError_t cudaDeviceGetAttribute(int*, cudaDeviceAttr, int) { return unsupported(__func__); }
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp*, int) { return unsupported(__func__); }
+cudaError_t cudaMemGetInfo(size_t* free, size_t* total) { return *free = *total = 0, cudaSuccess; }
+cudaError_t cudaMemcpyPeerAsync(void*, int, const void*, int, size_t, cudaStream_t) {
+  return unsupported(__func__);
+}
+
+cudaError_t cudaMalloc(void** address, size_t size) {
+  return checked([&] { *address = device().allocate(size, true); });
+}
+cudaError_t cudaMallocHost(void** address, size_t size) {
+  return checked([&] { *address = device().allocate(size, false); });
+}
+cudaError_t cudaFree(void* address) {
+  return releasing([&] { device().release(address); });
+}
+cudaError_t cudaFreeHost(void* address) { return cudaFree(address); }
+
+cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t size, cudaMemcpyKind kind,
+                            cudaStream_t stream) {
+  return checked([&] {
+    if (size) copy(to, from, size, kind, stream);
+  });
+}
+cudaError_t cudaMemsetAsync(void* address, int value, size_t size, cudaStream_t stream) {
+  return checked([&] {
+    if (!size) return;
+    if (!device().holds(address, size, true)) return device().fail("a fill outside the device");
+    device().enqueue(device().stream(stream), [=] { std::memset(address, value, size); });
+  });
+}
+cudaError_t cudaLaunchHostFunc(cudaStream_t stream, cudaHostFn_t function, void* data) {
+  return checked([&] { device().enqueue(device().stream(stream), [=] { function(data); }); });
+}
+
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned) {
+  return checked([&] { *stream = reinterpret_cast<cudaStream_t>(device().create_stream()); });
+}
+cudaError_t cudaStreamCreate(cudaStream_t* stream) { return cudaStreamCreateWithFlags(stream, 0); }
+cudaError_t cudaStreamDestroy(cudaStream_t stream) {
+  return releasing([&] { device().destroy_stream(&device().stream(stream)); });
+}
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+  return checked([&] {
+    ++device().statistics.synchronisations;
+    if (!device().forbid_in_capture("a sync")) device().finish(device().stream(stream).tail);
+  });
+}
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned) {
+  return checked([&] { device().wait_for(device().stream(stream), event_of(event)); });
+}
+
+cudaError_t cudaEventCreate(cudaEvent_t* event) {
+  return checked([&] { *event = reinterpret_cast<cudaEvent_t>(new Event); });
+}
+cudaError_t cudaEventDestroy(cudaEvent_t event) {
+  return releasing([&] { delete &event_of(event); });
+}
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t handle) {
+  return checked([&] {
+    const auto& stream = device().stream(handle);
+    event_of(event) = Event{stream.tail, stream.capture};
+  });
+}
+cudaError_t cudaEventSynchronize(cudaEvent_t event) {
+  return checked([&] {
+    if (!device().forbid_in_capture("a sync")) device().finish(event_of(event).tail);
+  });
+}
+// An emulated time says nothing of a GPU's, so there is none.
+cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t, cudaEvent_t) {
+  return checked([&] { *milliseconds = __builtin_nanf(""); });
+}
+
+cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode) {
+  return checked([&] { device().begin_capture(device().stream(stream)); });
+}
+cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* status) {
+  return checked([&] {
+    *status = device().stream(stream).capture ? cudaStreamCaptureStatusActive
+                                              : cudaStreamCaptureStatusNone;
+  });
+}
+cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
+  return checked([&] {
+    *graph = reinterpret_cast<cudaGraph_t>(device().end_capture(device().stream(stream)));
+  });
+}
+cudaError_t cudaGraphInstantiate(cudaGraphExec_t* ready, cudaGraph_t graph, unsigned long long) {
+  return checked([&] {
+    *ready = reinterpret_cast<cudaGraphExec_t>(new Graph(*reinterpret_cast<Graph*>(graph)));
+  });
+}
+cudaError_t cudaGraphLaunch(cudaGraphExec_t ready, cudaStream_t stream) {
+  return checked([&] {
+    ++device().statistics.graph_launches;
+    device().enqueue(device().stream(stream),
+                     [graph = *reinterpret_cast<Graph*>(ready)] { device().run(graph); });
+  });
+}
+cudaError_t cudaGraphDestroy(cudaGraph_t graph) {
+  return releasing([&] { delete reinterpret_cast<Graph*>(graph); });
+}
+cudaError_t cudaGraphExecDestroy(cudaGraphExec_t ready) {
+  return releasing([&] { delete reinterpret_cast<Graph*>(ready); });
+}
+
+}  // extern "C"

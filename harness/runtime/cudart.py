@@ -1,0 +1,68 @@
+"""The few calls of CUDA's runtime library that a session makes."""
+
+import ctypes
+from ctypes import byref, c_char_p, c_float, c_int, c_size_t, c_uint, c_ulonglong, c_void_p
+from typing import Any
+
+from harness.errors import MachineError
+
+TO_DEVICE, TO_HOST, ON_DEVICE = 1, 2, 3
+NON_BLOCKING, CAPTURE_THIS_THREAD = 1, 1
+_SIGNATURES: dict[str, list[Any]] = {
+    "SetDevice": [c_int],
+    "GetLastError": [],
+    "MallocHost": [c_void_p, c_size_t],
+    "FreeHost": [c_void_p],
+    "MemcpyAsync": [c_void_p, c_void_p, c_size_t, c_int, c_void_p],
+    "MemsetAsync": [c_void_p, c_int, c_size_t, c_void_p],
+    "StreamCreateWithFlags": [c_void_p, c_uint],
+    "StreamSynchronize": [c_void_p],
+    "StreamDestroy": [c_void_p],
+    "StreamBeginCapture": [c_void_p, c_int],
+    "StreamEndCapture": [c_void_p, c_void_p],
+    "GraphInstantiate": [c_void_p, c_void_p, c_ulonglong],
+    "GraphLaunch": [c_void_p, c_void_p],
+    "GraphDestroy": [c_void_p],
+    "GraphExecDestroy": [c_void_p],
+    "EventCreate": [c_void_p],
+    "EventRecord": [c_void_p, c_void_p],
+    "EventElapsedTime": [c_void_p, c_void_p, c_void_p],
+    "EventDestroy": [c_void_p],
+}
+
+
+class CudaError(MachineError):
+    """A call of CUDA failed."""
+
+
+class Cudart:
+    """Calls are named without their `cuda` prefix, and handles are integers."""
+
+    def __init__(self, path: str) -> None:
+        self.library = ctypes.CDLL(path, ctypes.RTLD_GLOBAL)
+        self.library.cudaGetErrorString.restype = c_char_p
+        self._functions = {name: getattr(self.library, f"cuda{name}") for name in _SIGNATURES}
+        for name, function in self._functions.items():
+            function.argtypes = _SIGNATURES[name]
+
+    def call(self, name: str, *arguments: Any) -> None:
+        if status := self._functions[name](*arguments):
+            self._functions["GetLastError"]()
+            message = self.library.cudaGetErrorString(status).decode()
+            raise CudaError(f"cuda{name} failed: {message}")
+
+    def create(self, name: str, *arguments: Any) -> int:
+        """For calls whose first parameter receives a handle or an address."""
+        handle = c_void_p()
+        self.call(name, byref(handle), *arguments)
+        return handle.value or 0
+
+    def end_capture(self, stream: int) -> int:
+        graph = c_void_p()
+        self.call("StreamEndCapture", stream, byref(graph))
+        return graph.value or 0
+
+    def milliseconds_between(self, start: int, stop: int) -> float:
+        elapsed = c_float()
+        self.call("EventElapsedTime", byref(elapsed), start, stop)
+        return elapsed.value

@@ -1,0 +1,66 @@
+"""A GPU: its CUDA library, the code that it can load, and its engines."""
+
+from harness.artifact import Artifact, KernelSpec, RegionSpec
+from harness.errors import InputError, MachineError
+from harness.journal import log
+from harness.machine import find_gpu
+from harness.options import compute_capability
+from harness.runtime.cudart import Cudart
+from harness.runtime.vm import load_library
+from harness.toolchain import CUDA_MAJOR, INSTALL_CUDA, cuda_file, require_recent_driver
+from harness.trt.engine import Engine, open_region
+
+_RUNTIME = f"libcudart.so.{CUDA_MAJOR}"
+
+
+class Device:
+    """The emulator replaces `_runtime_library`, `kernel_image` and `engine`, and nothing else."""
+
+    def __init__(self, index: int = 0) -> None:
+        gpu = find_gpu(index)
+        if gpu is None:
+            raise MachineError(
+                f"This artifact needs an NVIDIA GPU, and device {index} was not found. "
+                "Add --emulate (emulate=True) to check its numbers on the CPU."
+            )
+        require_recent_driver(gpu.driver_cuda_major)
+        self.index, self.gpu = index, gpu
+        try:
+            self.cuda = Cudart(self._runtime_library())
+        except OSError as error:
+            raise MachineError(f"Cannot load {_RUNTIME}: {error}. Run: {INSTALL_CUDA}") from error
+        load_library("libtvm_runtime.so")
+        load_library("libtvm_runtime_cuda.so")
+        self.select()
+
+    def select(self) -> None:
+        """CUDA keeps the current device for each thread."""
+        self.cuda.call("SetDevice", self.index)
+
+    def _runtime_library(self) -> str:
+        return str(cuda_file(f"lib/{_RUNTIME}") or _RUNTIME)
+
+    def kernel_image(self, artifact: Artifact, kernels: KernelSpec) -> bytes:
+        name = choose_image(kernels, self.gpu.capability)
+        if name == kernels.ptx:
+            log.warning(
+                "The kernels are built for %s, so the driver compiles them for %s. "
+                "Compile with --arch %s to skip that.",
+                *(kernels.arch, self.gpu.name, self.gpu.arch),
+            )
+        return (artifact.folder / name).read_bytes() + b"\0"
+
+    def engine(self, artifact: Artifact, region: RegionSpec) -> Engine:
+        return open_region(artifact, region, self.index)
+
+
+def choose_image(kernels: KernelSpec, capability: int) -> str:
+    """A cubin runs on later GPUs of its own generation, Jetson's apart; PTX on any later one."""
+    built_for, jetsons = compute_capability(kernels.arch), {87, 110}
+    if capability < built_for:
+        raise InputError(
+            f"The kernels are built for {kernels.arch} and later, and this GPU is sm_{capability}. "
+            f"Compile again with --arch sm_{capability}."
+        )
+    is_family = capability // 10 == built_for // 10 and not jetsons & {capability, built_for}
+    return kernels.cubin if is_family or capability == built_for else kernels.ptx

@@ -1,0 +1,61 @@
+"""Holding a caller's tensors to an artifact's interface."""
+
+import ctypes
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from harness.artifact import TensorSpec
+from harness.errors import InputError
+from harness.options import format_shape, require_choice
+
+_HOST_DEVICES = (1, 3)  # DLPack's CPU and pinned memory.
+
+
+def ordered_inputs(specs: Sequence[TensorSpec], feeds: Mapping[str, Any]) -> list[Any]:
+    """Host tensors come back as checked arrays; those on a device are left for the executor."""
+    if not isinstance(feeds, Mapping):
+        raise InputError("Give the inputs as a dictionary from names to tensors.")
+    names = [spec.name for spec in specs]
+    for name in feeds:
+        require_choice("input", name, names)
+    if missing := [name for name in names if name not in feeds]:
+        raise InputError(f"These inputs are missing: {', '.join(missing)}.")
+    return [_accepted(spec, feeds[spec.name]) for spec in specs]
+
+
+def _accepted(spec: TensorSpec, tensor: Any) -> Any:
+    if isinstance(tensor, np.ndarray | np.generic):
+        array = np.asarray(tensor)
+    elif not hasattr(tensor, "__dlpack__"):
+        raise InputError(f"Input '{spec.name}' is a {type(tensor).__name__}, not a tensor.")
+    elif tensor.__dlpack_device__()[0] in _HOST_DEVICES:
+        array = np.from_dlpack(tensor)
+    else:
+        return tensor
+    require_match(spec, array.dtype.name, array.shape)
+    return array
+
+
+def require_match(spec: TensorSpec, dtype: str, shape: Sequence[int]) -> None:
+    if (dtype, tuple(shape)) != (spec.dtype, spec.shape):
+        raise InputError(
+            f"Input '{spec.name}' is {dtype} {format_shape(shape)}, and the artifact takes "
+            f"{spec.dtype} {format_shape(spec.shape)}. Convert it, or compile with another --shape."
+        )
+
+
+def require_on_host(specs: Sequence[TensorSpec], inputs: Sequence[Any]) -> None:
+    for spec, tensor in zip(specs, inputs, strict=True):
+        if not isinstance(tensor, np.ndarray):
+            raise InputError(f"Input '{spec.name}' is on a device. Move it to the CPU.")
+
+
+def array_at(address: int, dtype: str, shape: tuple[int, ...]) -> np.ndarray:
+    """A writable view of memory that something else keeps alive."""
+    size = np.dtype(dtype).itemsize * math.prod(shape)
+    if size == 0:
+        return np.empty(shape, dtype)
+    return np.frombuffer((ctypes.c_char * size).from_address(address), dtype).reshape(shape)

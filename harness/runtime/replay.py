@@ -1,0 +1,159 @@
+"""Work on fixed GPU buffers and a stream of its own, recorded once as a CUDA graph."""
+
+import math
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from typing import Any
+
+import numpy as np
+import tvm_ffi
+
+from harness.artifact import TensorSpec
+from harness.errors import InputError, MachineError
+from harness.journal import log
+from harness.runtime import cudart
+from harness.runtime.device import Device
+from harness.runtime.feeds import array_at, require_match
+from harness.runtime.vm import CUDA, empty_tensor
+
+Work = Callable[[list[Any]], list[Any]]
+
+
+def _size(spec: TensorSpec) -> int:
+    return math.prod(spec.shape) * np.dtype(spec.dtype).itemsize
+
+
+class Replay:
+    """An executor. Give it its work with `record` before the first `run`."""
+
+    def __init__(
+        self, device: Device, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]
+    ) -> None:
+        self.device, self._cuda = device, device.cuda
+        self._input_specs, self._output_specs = inputs, outputs
+        self._owned = ExitStack()
+        self._release = weakref.finalize(self, self._owned.close)
+        self._release.atexit = False  # By then CUDA may have shut down.
+        self.stream = self._own("StreamCreateWithFlags", "StreamDestroy", cudart.NON_BLOCKING)
+        self._events = [self._own("EventCreate", "EventDestroy") for _ in range(2)]
+        self._inputs = list(map(self.tensor, inputs))
+        self._staged_inputs, self._staged_outputs = (
+            list(map(self._pinned, specs)) for specs in (inputs, outputs)
+        )
+        self._outputs: list[Any] = []
+        self._work: Work = list
+        self._graph: int | None = None
+        self.capture_obstacle: str | None = None
+
+    def tensor(self, spec: TensorSpec) -> Any:
+        return empty_tensor(spec.shape, spec.dtype, (CUDA, self.device.index))
+
+    def record(self, work: Work, obstacle: str | None = None) -> None:
+        """`work` puts its launches on `stream`, and returns the tensors that they will fill."""
+        self._work, self.capture_obstacle = work, obstacle
+        self._cuda.call("StreamSynchronize", None)  # Weights travel on the default stream.
+        if obstacle is not None:
+            return
+        for spec, tensor in zip(self._input_specs, self._inputs, strict=True):
+            self._cuda.call("MemsetAsync", tensor.data_ptr(), 0, _size(spec), self.stream)
+        # A first run loads kernels and lets engines set themselves up, which a capture forbids.
+        self._launch()
+        self.synchronise()
+        try:
+            self._graph = self._captured()
+        except (MachineError, RuntimeError) as error:
+            self.capture_obstacle = str(error)
+            log.warning("Calls use plain launches, since a CUDA graph failed: %s", error)
+
+    def run(self, inputs: list[Any], wanted: list[int], on_device: bool) -> list[Any]:
+        self.device.select()
+        borrowed = []
+        try:
+            for position, tensor in enumerate(inputs):
+                borrowed.append(self._upload(position, tensor))
+            self._launch()
+            results = [self._download(position, on_device) for position in wanted]
+        finally:
+            self.synchronise()
+        return results if on_device else [staged.copy() for staged in results]
+
+    def gpu_milliseconds(self) -> float:
+        """Run again on the last inputs, and time the GPU's work with no transfers."""
+        self.device.select()
+        self._cuda.call("EventRecord", self._events[0], self.stream)
+        self._launch()
+        self._cuda.call("EventRecord", self._events[1], self.stream)
+        self.synchronise()
+        return self._cuda.milliseconds_between(*self._events)
+
+    def synchronise(self) -> None:
+        self._cuda.call("StreamSynchronize", self.stream)
+
+    def close(self) -> None:
+        self._release()
+        self._work, self._inputs, self._outputs = list, [], []
+
+    def _own(self, create: str, destroy: str, *arguments: Any) -> int:
+        handle = self._cuda.create(create, *arguments)
+        self._owned.callback(self._cuda.call, destroy, handle)
+        return handle
+
+    def _pinned(self, spec: TensorSpec) -> np.ndarray:
+        return array_at(
+            self._own("MallocHost", "FreeHost", _size(spec) or 1), spec.dtype, spec.shape
+        )
+
+    def _launch(self) -> None:
+        if self._graph is not None:
+            self._cuda.call("GraphLaunch", self._graph, self.stream)
+            return
+        with tvm_ffi.use_raw_stream(tvm_ffi.Device(CUDA, self.device.index), self.stream):
+            self._outputs = self._work(self._inputs)
+
+    def _captured(self) -> int:
+        self._cuda.call("StreamBeginCapture", self.stream, cudart.CAPTURE_THIS_THREAD)
+        try:
+            self._launch()
+        except BaseException:
+            with suppress(cudart.CudaError):
+                self._cuda.call("GraphDestroy", self._cuda.end_capture(self.stream))
+            raise
+        graph = self._cuda.end_capture(self.stream)
+        try:
+            return self._own("GraphInstantiate", "GraphExecDestroy", graph, 0)
+        finally:
+            self._cuda.call("GraphDestroy", graph)
+
+    def _copy(self, to: int, source: int, spec: TensorSpec, kind: int) -> None:
+        if size := _size(spec):
+            self._cuda.call("MemcpyAsync", to, source, size, kind, self.stream)
+
+    def _upload(self, position: int, tensor: Any) -> Any:
+        """Returns what must stay alive until the stream is done. A graph keeps its addresses, so
+        even a tensor that is on the GPU is copied."""
+        spec, to = self._input_specs[position], self._inputs[position].data_ptr()
+        if isinstance(tensor, np.ndarray):
+            np.copyto(self._staged_inputs[position], tensor)
+            self._copy(to, self._staged_inputs[position].ctypes.data, spec, cudart.TO_DEVICE)
+            return None
+        if tuple(tensor.__dlpack_device__()) != (CUDA, self.device.index):
+            raise InputError(
+                f"Input '{spec.name}' is not on the CPU or on GPU {self.device.index}."
+            )
+        # Naming our stream makes it wait for the one that produces the tensor.
+        borrowed = tvm_ffi.from_dlpack(tensor.__dlpack__(stream=self.stream))
+        require_match(spec, str(borrowed.dtype), borrowed.shape)
+        if not borrowed.is_contiguous():
+            raise InputError(f"Input '{spec.name}' is on the GPU, and so must be contiguous.")
+        self._copy(to, borrowed.data_ptr(), spec, cudart.ON_DEVICE)
+        return borrowed
+
+    def _download(self, position: int, on_device: bool) -> Any:
+        spec, source = self._output_specs[position], self._outputs[position].data_ptr()
+        if on_device:
+            result = self.tensor(spec)
+            self._copy(result.data_ptr(), source, spec, cudart.ON_DEVICE)
+            return result
+        self._copy(self._staged_outputs[position].ctypes.data, source, spec, cudart.TO_HOST)
+        return self._staged_outputs[position]

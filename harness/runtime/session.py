@@ -1,0 +1,68 @@
+"""What `harness.load` returns."""
+
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol, Self
+
+from harness.artifact import Artifact, TensorSpec
+from harness.errors import InputError
+from harness.options import require_choice
+from harness.runtime.feeds import ordered_inputs
+
+
+class Executor(Protocol):
+    """It is called by one thread at a time, and its results belong to the caller."""
+
+    def run(self, inputs: list[Any], wanted: list[int], on_device: bool) -> list[Any]: ...
+
+    def close(self) -> None: ...
+
+
+class Session:
+    """A loaded artifact. Any number of threads may call it; they take turns."""
+
+    def __init__(self, artifact: Artifact, executor: Executor) -> None:
+        self.artifact, self.executor = artifact, executor
+        self._positions = {spec.name: n for n, spec in enumerate(artifact.manifest.outputs)}
+        self._lock, self._is_open = threading.Lock(), True
+
+    def get_inputs(self) -> list[TensorSpec]:
+        return list(self.artifact.manifest.inputs)
+
+    def get_outputs(self) -> list[TensorSpec]:
+        return list(self.artifact.manifest.outputs)
+
+    def run(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        *,
+        on_device: bool = False,
+    ) -> list[Any]:
+        """The named outputs, or all of them, as numpy arrays.
+
+        Inputs are numpy arrays or DLPack tensors. With `on_device`, a GPU session leaves the
+        results on the GPU, as DLPack tensors.
+        """
+        for name in output_names or ():
+            require_choice("output", name, self._positions)
+        wanted = [self._positions[name] for name in output_names or ()]
+        wanted = wanted or list(range(len(self.artifact.manifest.outputs)))
+        inputs = ordered_inputs(self.artifact.manifest.inputs, input_feed)
+        with self._lock:
+            if not self._is_open:
+                raise InputError("This session is closed. Load the artifact again.")
+            return self.executor.run(inputs, wanted, on_device)
+
+    def close(self) -> None:
+        """Free its memory and threads now, rather than when it is collected."""
+        with self._lock:
+            if self._is_open:
+                self._is_open = False
+                self.executor.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

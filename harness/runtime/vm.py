@@ -1,0 +1,110 @@
+"""The Relax virtual machine, from TVM's runtime libraries alone: `import tvm` takes seconds."""
+
+import ctypes
+import functools
+import importlib.util
+import os
+import platform
+import shutil
+import tempfile
+import threading
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import tvm_ffi
+
+from harness.artifact import LIBRARY, Artifact
+from harness.errors import InputError, MachineError
+from harness.machine import PINNED, cache_folder, cpu_features, require_pinned_tvm
+
+CPU, CUDA = 1, 2  # DLPack's device types.
+_OWN_MEMORY = 1  # TVM's naive allocator: what a session frees goes back to the system.
+_registry_lock = threading.Lock()
+
+
+@functools.cache
+def load_library(name: str) -> None:
+    require_pinned_tvm()
+    spec = importlib.util.find_spec("tvm")
+    assert spec is not None and spec.origin is not None
+    try:
+        ctypes.CDLL(str(Path(spec.origin).parent / "lib" / name), ctypes.RTLD_GLOBAL)
+    except OSError as error:
+        raise MachineError(f"Cannot load TVM's {name}: {error}") from error
+
+
+def require_runnable(artifact: Artifact) -> None:
+    """A library for another CPU or another TVM would crash rather than fail."""
+    manifest, again = artifact.manifest, "Compile it again here"
+    if manifest.host["machine"] != platform.machine():
+        raise InputError(f"{artifact.folder} is built for {manifest.host['machine']}. {again}.")
+    if lacking := sorted(set(manifest.host["features"]) - cpu_features()):
+        raise MachineError(
+            f"{artifact.folder} needs a CPU with {', '.join(lacking)}. {again}, or with --arch."
+        )
+    if (built_with := manifest.versions["apache-tvm"]) != PINNED["apache-tvm"]:
+        raise InputError(f"{artifact.folder} is built with TVM {built_with}. {again}.")
+
+
+class VirtualMachine:
+    """Its results live in its own workspace, and the next call overwrites them."""
+
+    def __init__(
+        self,
+        artifact: Artifact,
+        device: tuple[int, int],
+        functions: Mapping[str, Callable[..., Any]] | None = None,
+    ) -> None:
+        load_library("libtvm_runtime.so")
+        host = () if device[0] == CPU else (CPU, 0, _OWN_MEMORY)
+        with _provided(functions or {}), _unshared(artifact.folder / LIBRARY) as library:
+            self._executable = tvm_ffi.load_module(library, keep_module_alive=False)
+            self._machine = self._executable["vm_load_executable"]()
+            self._machine["vm_initialization"](*device, _OWN_MEMORY, *host)
+        self._main, self._workspace = self._machine["main"], list(self._machine["workspace"]())
+
+    def __call__(self, inputs: list[Any]) -> list[Any]:
+        return list(self._main(*inputs, *self._workspace))
+
+
+def empty_tensor(shape: tuple[int, ...], dtype: str, device: tuple[int, int]) -> Any:
+    load_library("libtvm_runtime.so")
+    allocate = tvm_ffi.get_global_func("runtime.TVMTensorAllocWithScope")
+    return allocate(tvm_ffi.Shape(shape), tvm_ffi.dtype(dtype), tvm_ffi.Device(*device), None)
+
+
+@contextmanager
+def _provided(functions: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
+    """A machine binds global functions when it is made, so they need only exist for that long."""
+    with _registry_lock:
+        displaced = {name: tvm_ffi.get_global_func(name, allow_missing=True) for name in functions}
+        try:
+            for name, function in functions.items():
+                tvm_ffi.register_global_func(name, function, override=True)
+            yield
+        finally:
+            for name, before in displaced.items():
+                if before is None:
+                    tvm_ffi.remove_global_func(name)
+                else:
+                    tvm_ffi.register_global_func(name, before, override=True)
+
+
+@contextmanager
+def _unshared(library: Path) -> Iterator[str]:
+    """A private copy. The loader knows a library by its path, and would hand a second session the
+    first one's model, engines and all, even after the artifact has been compiled anew."""
+    with tempfile.TemporaryDirectory(prefix="harness-", dir=_scratch_folder()) as folder:
+        yield str(shutil.copyfile(library, Path(folder, f"{uuid.uuid4().hex}.so")))
+
+
+def _scratch_folder() -> Path | None:
+    """The temporary folder is often small, or forbids running code."""
+    try:
+        folder = cache_folder("loading")
+    except MachineError:
+        return None
+    return folder if os.access(folder, os.W_OK) else None
