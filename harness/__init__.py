@@ -1,0 +1,32 @@
+"""Compile ONNX models with TVM Relax for TensorRT, CUDA and the CPU, and verify them."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from harness.errors import CheckError, HarnessError, InputError, MachineError
+from harness.version import __version__
+
+if TYPE_CHECKING:
+    from harness.api import compile, load, partition_for_tensorrt
+
+__all__ = [
+    "CheckError",
+    "HarnessError",
+    "InputError",
+    "MachineError",
+    "__version__",
+    "compile",
+    "load",
+    "partition_for_tensorrt",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """Even numpy waits until it is needed, so that `--help` answers at once."""
+    if name in __all__:
+        return getattr(importlib.import_module("harness.api"), name)
+    raise AttributeError(f"module 'harness' has no attribute '{name}'")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from harness.artifact import TensorSpec
 from harness.options import Shape
 
 
@@ -39,6 +40,12 @@ def static_shape(value: ir.Value | None) -> Shape | None:
     if value is None or value.shape is None or not value.shape.is_static():
         return None
     return tuple(value.shape.numpy())
+
+
+def spec_of(value: ir.Value) -> TensorSpec:
+    shape = static_shape(value)
+    assert shape is not None and value.dtype is not None
+    return TensorSpec(str(value.name), value.dtype.numpy().name, shape)
 
 
 def is_used(value: ir.Value) -> bool:

@@ -1,6 +1,6 @@
 """ONNX Runtime on the CPU, as the authority on what a node or a model computes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -30,10 +30,13 @@ def open_session(
     threads: int = 0,
     spin: bool = False,
     providers: Sequence[Any] = ("CPUExecutionProvider",),
+    sizes: Mapping[str, int] | None = None,
 ) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # Failures arrive as exceptions.
     options.intra_op_num_threads = threads
+    for name, size in (sizes or {}).items():
+        options.add_free_dimension_override_by_name(name, size)
     if not spin:
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     if not optimise:

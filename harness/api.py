@@ -1,0 +1,84 @@
+"""The functions that `import harness` offers. Each imports what it needs only when called."""
+
+import os
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from harness.artifact import Artifact
+from harness.options import BuildOptions, Feeds, ModelOptions
+from harness.report import BuildReport
+
+if TYPE_CHECKING:
+    from harness.runtime.session import Session
+
+PathLike = str | os.PathLike[str]
+
+
+def compile(
+    model: PathLike,
+    target: str,
+    output: PathLike | None = None,
+    *,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    constants: Mapping[str, Any] | None = None,
+    outputs: Sequence[str] = (),
+    precision: str = "fp32",
+    samples: Sequence[Feeds] = (),
+    arch: str | None = None,
+    exclude: Sequence[str] = (),
+    require_full: bool = False,
+    dry_run: bool = False,
+    strict: bool = False,
+    dump: PathLike | None = None,
+) -> BuildReport:
+    """Build an ONNX model for `trt`, `cuda` or `cpu`, by default into `build/MODEL-TARGET`.
+
+    The arguments are those of `harness compile`; `samples` are its `--inputs`.
+    """
+    model_options = ModelOptions(shapes or {}, constants or {}, _names(outputs), precision, samples)
+    folder = None if dump is None else Path(dump)
+    options = BuildOptions(target, arch, _names(exclude), require_full, dry_run, strict, folder)
+
+    from harness.graph.source import locate
+
+    path = locate(model)
+    suffix = "" if precision == "fp32" else f"-{precision}"
+    destination = Path(output or Path("build", f"{path.stem}-{target}{suffix}"))
+
+    from harness.compiler.build import build
+
+    return build(path, destination, model_options, options)
+
+
+def _names(names: Sequence[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)
+
+
+def load(
+    artifact: PathLike, *, threads: int | None = None, device: int | str = 0, emulate: bool = False
+) -> "Session":
+    """Open an artifact, which runs its native code.
+
+    `threads` is for CPU builds, and defaults to the cores that the process may use. `device` is
+    a GPU, as `1` or `"cuda:1"`. With `emulate`, a GPU build runs on the CPU, slowly.
+    """
+    from harness.runtime.loading import open_executor
+    from harness.runtime.session import Session
+
+    opened = Artifact.open(artifact)
+    if emulate and opened.manifest.target != "cpu":
+        from harness.emulator.executor import EmulatedExecutor
+
+        return Session(opened, EmulatedExecutor(opened))
+    return Session(opened, open_executor(opened, threads, device))
+
+
+def partition_for_tensorrt(mod: Any, exclude: Collection[str] = ()) -> Any:
+    """A drop-in for TVM's function of this name, whose regions are always acyclic.
+
+    `exclude` names Relax operators that stay on TVM, such as `relax.nn.leakyrelu`.
+    """
+    from harness.compiler.offload import drop_in
+
+    return drop_in.partition_for_tensorrt(mod, exclude)

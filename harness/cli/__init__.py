@@ -1,0 +1,43 @@
+"""The command line: parsing and printing alone. Commands import their work when they run."""
+
+from typing import Annotated
+
+import typer
+
+from harness.cli import artifacts, machine, models
+from harness.version import __version__
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for _command in (
+    models.compile,
+    artifacts.run,
+    artifacts.verify,
+    artifacts.bench,
+    models.simplify,
+    machine.doctor,
+):
+    app.command()(_command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _program(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Compile ONNX models for TensorRT, CUDA and the CPU, and verify them."""
+
+
+def main() -> None:
+    app(prog_name="harness")

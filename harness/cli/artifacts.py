@@ -1,0 +1,92 @@
+"""Commands that take an artifact."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from harness.cli import flags, reports
+from harness.cli.terminal import command, say
+from harness.journal import log
+
+
+def run(
+    artifact: flags.ArtifactPath,
+    inputs: Annotated[Path, Option(metavar="IN.npz", help="An array for each input, by name.")],
+    output: Annotated[Path, Option("--output", "-o", metavar="OUT.npz", help="The results.")],
+    emulate: flags.Emulate = False,
+    as_json: flags.Json = False,
+    verbose: flags.Verbose = False,
+) -> None:
+    """Run an artifact once."""
+    with command(as_json, verbose) as show:
+        from harness import api
+        from harness.arrays import read_arrays, write_arrays
+        from harness.artifact import staged_file
+        from harness.errors import InputError
+
+        feeds = read_arrays(inputs)
+        if output.exists() and output.samefile(inputs):
+            raise InputError(f"-o would replace the inputs {inputs}. Choose another name.")
+        with api.load(artifact, emulate=emulate) as session:
+            names = [spec.name for spec in session.get_outputs()]
+            results = dict(zip(names, session.run(None, feeds), strict=True))
+        with staged_file(output) as staging:
+            write_arrays(staging, results)
+        is_emulated = emulate and session.artifact.manifest.target != "cpu"
+        specs = [asdict(spec) for spec in session.get_outputs()]
+        data = {"output": str(output), "outputs": specs, "emulated": is_emulated}
+        how = " (emulated)" if is_emulated else ""
+        show(data, lambda: say(f"Wrote {', '.join(names)} to {output}{how}"))
+
+
+def verify(
+    artifact: flags.ArtifactPath,
+    inputs: flags.Samples = None,
+    model: flags.SourceModel = None,
+    atol: Annotated[float | None, Option(help="A plain absolute tolerance.")] = None,
+    rtol: Annotated[float | None, Option(help="A plain relative tolerance.")] = None,
+    emulate: flags.Emulate = False,
+    as_json: flags.Json = False,
+    verbose: flags.Verbose = False,
+) -> None:
+    """Compare an artifact with ONNX Runtime on the original model."""
+    with command(as_json, verbose) as show:
+        from harness import api
+        from harness.artifact import Artifact
+        from harness.evaluate.reference import Reference
+        from harness.evaluate.runner import Runner
+        from harness.evaluate.tolerance import Tolerance
+        from harness.evaluate.verify import proof_of, verify
+
+        opened, samples = Artifact.open(artifact), flags.read_samples(inputs)
+        reference = Reference.of(opened, model)
+        tolerance = Tolerance(opened.manifest.precision, atol, rtol)
+        with api.load(artifact, emulate=emulate) as session:
+            result = verify(Runner.of(artifact, session), reference, tolerance, samples)
+        for warning in result.warnings:
+            log.warning(warning)
+        proof = proof_of(opened.manifest, emulate)
+        show(asdict(result) | {"proof": proof}, lambda: reports.verification(result, proof))
+        raise typer.Exit(0 if result.passed else 1)
+
+
+def bench(
+    artifacts: Annotated[list[str], Argument(metavar="ARTIFACT...", help="Builds of one model.")],
+    threads: Annotated[int | None, Option(help="For all on the CPU. Default: one a core.")] = None,
+    duration: Annotated[float, Option(help="Seconds for each artifact and peer.")] = 3.0,
+    inputs: flags.Samples = None,
+    model: flags.SourceModel = None,
+    as_json: flags.Json = False,
+    verbose: flags.Verbose = False,
+) -> None:
+    """Verify artifacts, then time them beside every peer that is installed."""
+    with command(as_json, verbose) as show:
+        from harness.evaluate.bench import bench
+
+        result = bench(artifacts, threads, duration, flags.read_samples(inputs), model)
+        for warning in result.warnings:
+            log.warning(warning)
+        show(asdict(result), lambda: reports.benchmark(result))

@@ -1,0 +1,60 @@
+"""Flags that several commands share."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+if TYPE_CHECKING:
+    from harness.options import Feeds, ModelOptions
+
+Model = Annotated[str, Argument(metavar="MODEL", help="An ONNX file, or hf://ORG/REPO/PATH.")]
+ArtifactPath = Annotated[str, Argument(metavar="ARTIFACT", help="A folder from `compile`.")]
+Shapes = Annotated[
+    list[str] | None,
+    Option("--shape", metavar="NAME:1x3x640x640", help="Size a dynamic input. Repeatable."),
+]
+Constants = Annotated[
+    list[str] | None,
+    Option("--const", metavar="NAME=VALUE", help="Fix an input to a constant. Repeatable."),
+]
+Outputs = Annotated[
+    list[str] | None, Option("--outputs", metavar="A,B", help="Cut the model at these tensors.")
+]
+Precision = Annotated[
+    str, Option(metavar="fp32|fp16", help="Inputs and outputs keep their types in both.")
+]
+Samples = Annotated[
+    list[Path] | None,
+    Option("--inputs", metavar="IN.npz", help="Real inputs, instead of seeded ones. Repeatable."),
+]
+SourceModel = Annotated[
+    str | None, Option("--model", metavar="MODEL", help="The original model, if it has moved.")
+]
+Emulate = Annotated[bool, Option("--emulate", help="Run a GPU build on the CPU, slowly.")]
+Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
+Verbose = Annotated[bool, Option("--verbose", help="Show tracebacks and TensorRT's log.")]
+
+
+def read_samples(files: list[Path] | None) -> list["Feeds"]:
+    from harness.arrays import read_arrays
+
+    return [read_arrays(file) for file in files or ()]
+
+
+def comma_separated(flags: list[str] | None) -> list[str]:
+    return [name.strip() for flag in flags or () for name in flag.split(",") if name.strip()]
+
+
+def model_options(
+    shapes: Shapes, constants: Constants, outputs: Outputs, precision: str, inputs: Samples
+) -> "ModelOptions":
+    from harness.options import ModelOptions, parse_constants, parse_shapes
+
+    return ModelOptions(
+        parse_shapes(shapes or ()),
+        parse_constants(constants or ()),
+        comma_separated(outputs),
+        precision,
+        read_samples(inputs),
+    )

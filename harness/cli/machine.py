@@ -1,0 +1,15 @@
+"""Commands about this machine."""
+
+from dataclasses import asdict
+
+from harness.cli import flags, reports
+from harness.cli.terminal import command
+
+
+def doctor(as_json: flags.Json = False, verbose: flags.Verbose = False) -> None:
+    """Say what can be built and run here, and how to mend each lack."""
+    with command(as_json, verbose) as show:
+        from harness.doctor import diagnose
+
+        result = diagnose()
+        show(asdict(result), lambda: reports.diagnosis(result))

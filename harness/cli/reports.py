@@ -1,0 +1,126 @@
+"""Results in words and tables."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from harness.cli.terminal import say, table
+from harness.journal import Finding, log
+
+if TYPE_CHECKING:
+    from harness.doctor import Diagnosis
+    from harness.evaluate.bench import Benchmark
+    from harness.evaluate.simplify import Simplified
+    from harness.evaluate.verify import Verification
+    from harness.report import BuildReport
+
+_MOST_OF_A_KIND, _MOST_ROWS = 5, 20
+_PROOFS = {
+    "run on the CPU": "run on this CPU.",
+    "run on a GPU": "run on a GPU.",
+    "emulated": "emulated. It has not run on a GPU.",
+    "engine built": "engine built. TensorRT accepts each region; ONNX Runtime played it here.",
+}
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}" + ("" if number == 1 else "es" if noun.endswith("ch") else "s")
+
+
+def warn_of(findings: Sequence[Finding]) -> None:
+    for kind in dict.fromkeys(finding.kind for finding in findings):
+        alike = [finding for finding in findings if finding.kind == kind]
+        for finding in alike[:_MOST_OF_A_KIND]:
+            log.warning("%s%s", f"{finding.node}: " if finding.node else "", finding.message)
+        if rest := alike[_MOST_OF_A_KIND:]:
+            log.warning("%d more of the kind %s; --json lists them all.", len(rest), kind)
+
+
+def build(report: "BuildReport") -> None:
+    what = f"{report.target}, {report.precision}, {report.arch}"
+    seconds = sum(report.seconds.values())
+    say(
+        f"Built {report.artifact} ({what}) in {seconds:.1f} s"
+        if report.artifact
+        else f"Dry run ({what})"
+    )
+    if report.target == "trt":
+        engines = sum(region.engine is not None for region in report.regions)
+        built = f"; {_count(engines, 'engine')} built by {report.tensorrt}" if engines else ""
+        share = f"{report.offloaded_flops_share:.1%} of the FLOPs"
+        say(f"TensorRT: {_count(len(report.regions), 'region')} with {share}{built}")
+        say(
+            f"Left on TVM: {_count(len(report.fallback), 'node') if report.fallback else 'nothing'}"
+        )
+    if report.fallback:
+        rows = [(item.node, item.op, item.reason) for item in report.fallback]
+        table(("node", "operator", "reason"), rows[:_MOST_ROWS])
+        if rows[_MOST_ROWS:]:
+            say(f"  and {len(rows) - _MOST_ROWS} more; --json lists them all")
+    if report.kernels:
+        say(
+            f"CUDA: {_count(report.kernels.launches, 'launch')}, compiled to {report.kernels.cubin}"
+        )
+    for rewrite in report.rewrites[:_MOST_ROWS]:
+        say(f"Rewrite: {rewrite.message}")
+
+
+def verification(result: "Verification", proof: Sequence[str] = ()) -> None:
+    table(
+        ("output", "result", "max error", "mean error", "of tolerance", ""),
+        (
+            (
+                output.name,
+                "ok" if output.passed else "WRONG",
+                f"{output.max_error:.3g}",
+                f"{output.mean_error:.3g}",
+                f"{output.tolerance_used:.0%}" if output.tolerance_used < 1e3 else "far over",
+                output.note,
+            )
+            for output in result.outputs
+        ),
+    )
+    verdict = "Matches" if result.passed else "Does not match"
+    say(f"{verdict} ONNX Runtime on the original model, on {_count(result.samples, 'sample')}.")
+    for level in proof:
+        say(f"Proof: {_PROOFS[level]}")
+
+
+def simplified(result: "Simplified") -> None:
+    counts = [
+        (op, result.before.get(op, 0), result.after.get(op, 0))
+        for op in result.before | result.after
+    ]
+    total = ("all", sum(result.before.values()), sum(result.after.values()))
+    table(("operator", "before", "after"), [*counts, total])
+    if result.check:
+        verification(result.check)
+    say(f"Wrote {result.output}" if result.output else "Nothing was written.")
+
+
+def benchmark(result: "Benchmark") -> None:
+    say(f"{result.cpu}, {_count(result.threads, 'thread')}; {result.gpu or 'no GPU'}")
+    table(
+        ("ms", "median", "p90", "p99", "min", "GPU alone", "calls"),
+        (
+            (
+                timing.name,
+                *(f"{getattr(timing.latency, key):.3f}" for key in ("median", "p90", "p99", "min")),
+                f"{timing.gpu.median:.3f}" if timing.gpu else "-",
+                timing.latency.calls,
+            )
+            for timing in result.timings
+        ),
+    )
+    for ratio in result.ratios:
+        on_gpu = f" ({ratio.gpu_ratio:.2f}x on the GPU alone)" if ratio.gpu_ratio else ""
+        say(f"{ratio.artifact} takes {ratio.ratio:.2f}x the time of {ratio.peer}{on_gpu}")
+    for skipped in result.skipped:
+        say(f"Not run: {skipped.name}: {skipped.reason}")
+
+
+def diagnosis(result: "Diagnosis") -> None:
+    table(("part", "", ""), ((p.name, "ok" if p.ok else "LACKING", p.detail) for p in result.parts))
+    say()
+    words = {True: "yes", False: "no", None: "-"}
+    rows = ((t.target, words[t.build], words[t.run], words[t.emulate]) for t in result.targets)
+    table(("target", "build", "run", "emulate"), rows)

@@ -1,0 +1,111 @@
+"""Results on stdout; progress, warnings and errors on stderr."""
+
+import json
+import logging
+import re
+import sys
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import typer
+
+from harness.errors import HarnessError
+from harness.journal import log
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: object) -> str:
+    """Names come from a model, and must not steer the terminal."""
+    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], str(text))
+
+
+def say(text: str = "") -> None:
+    print(printable(text))
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Never cut to the terminal's width, so that names can be copied into flags."""
+    cells = [list(header), *([printable(cell) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        print("  " + "  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+class _Progress(logging.Handler):
+    """On a terminal, a spinner with the current step and its age. Otherwise, a line for each."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._live: Any = None
+
+    def emit(self, record: logging.LogRecord) -> None:
+        message = printable(record.getMessage())
+        if record.levelno == logging.INFO and sys.stderr.isatty():
+            self._spin(message)
+        else:
+            self.stop()
+            print(("warning: " if record.levelno > logging.INFO else "") + message, file=sys.stderr)
+
+    def _spin(self, message: str) -> None:
+        from rich import console, progress
+
+        self.stop()
+        columns = progress.SpinnerColumn(), progress.TextColumn("{task.description}", markup=False)
+        self._live = progress.Progress(
+            *columns,
+            progress.TimeElapsedColumn(),
+            console=console.Console(stderr=True),
+            transient=True,
+            redirect_stdout=False,
+        )
+        self._live.add_task(message, total=None)
+        self._live.start()
+
+    def stop(self) -> None:
+        if self._live:
+            self._live.stop()
+        self._live = None
+
+
+Show = Callable[[dict[str, Any], Callable[[], None]], None]
+
+
+@contextmanager
+def command(as_json: bool, verbose: bool) -> Iterator[Show]:
+    """Gives `show(data, print_for_people)`, and turns errors into messages and exit statuses."""
+    progress, level = _Progress(), log.level
+    log.addHandler(progress)
+    log.setLevel(logging.DEBUG if verbose else logging.INFO)
+
+    def show(data: dict[str, Any], print_for_people: Callable[[], None]) -> None:
+        progress.stop()
+        if as_json:
+            print(json.dumps(data, indent=2))
+        else:
+            print_for_people()
+
+    try:
+        yield show
+    except typer.Exit:
+        raise
+    except Exception as error:
+        progress.stop()
+        if verbose:
+            traceback.print_exc()
+        if isinstance(error, HarnessError):
+            message, status = str(error), error.exit_status
+        else:
+            message = (
+                f"{type(error).__name__}: {error}\nThis is a bug. --verbose shows where it is."
+            )
+            status = 1
+        print(f"error: {printable(message)}", file=sys.stderr)
+        show({"error": message, "exit_status": status}, lambda: None)
+        raise typer.Exit(status) from error
+    finally:
+        progress.stop()
+        log.removeHandler(progress)
+        log.setLevel(level)

@@ -1,0 +1,1 @@
+"""Checking and timing artifacts against peers, over one `Runner` interface."""

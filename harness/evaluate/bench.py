@@ -1,0 +1,126 @@
+"""Verifying artifacts, and then timing them beside their peers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from harness.artifact import Artifact
+from harness.errors import CheckError, HarnessError, InputError, MachineError
+from harness.evaluate.peers import Skipped, can_only_use_the_cpu, open_peers
+from harness.evaluate.reference import Reference
+from harness.evaluate.runner import Runner
+from harness.evaluate.timing import NOISY_VARIATION, Timing, time_runners
+from harness.evaluate.tolerance import Tolerance
+from harness.evaluate.verify import Verification, verify
+from harness.machine import SWAP_ONNXRUNTIME, cpu_name, find_gpu, usable_threads
+from harness.options import Feeds
+from harness.runtime.loading import open_executor
+from harness.runtime.session import Session
+
+
+@dataclass(frozen=True)
+class Ratio:
+    """Median latencies: below 1, the artifact is the faster. `gpu_ratio` leaves transfers out."""
+
+    artifact: str
+    peer: str
+    ratio: float
+    gpu_ratio: float | None
+
+
+@dataclass
+class Benchmark:
+    cpu: str
+    gpu: str | None
+    threads: int
+    timings: list[Timing] = field(default_factory=list)
+    ratios: list[Ratio] = field(default_factory=list)
+    skipped: list[Skipped] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+def bench(
+    paths: Sequence[str],
+    threads: int | None = None,
+    seconds: float = 3.0,
+    samples: Sequence[Feeds] = (),
+    model: str | None = None,
+) -> Benchmark:
+    if not 0 < seconds < float("inf"):
+        raise InputError("--duration must be a positive number of seconds.")
+    gpu = find_gpu()
+    result = Benchmark(cpu_name(), gpu.name if gpu else None, usable_threads(threads))
+    artifacts = {path: Artifact.open(path) for path in paths}
+    if len({_workload(artifact) for artifact in artifacts.values()}) > 1:
+        raise InputError("These artifacts differ in their model or shapes. Bench them one by one.")
+    ours, peers = _open_artifacts(artifacts, result), dict[str, Runner]()
+    reference = Reference.of(artifacts[ours[0].name], model)
+    feeds = samples[0] if samples else reference.samples()[0]
+
+    def check(runner: Runner, artifact: Artifact) -> Verification:
+        return verify(runner, reference, Tolerance(artifact.manifest.precision), samples)
+
+    for runner in ours:
+        outcome = check(runner, artifacts[runner.name])
+        if not outcome.passed:
+            raise CheckError(f"{runner.name} is not timed, since it is wrong: {_fault(outcome)}.")
+        result.warnings += outcome.warnings
+    by_precision = {artifacts[r.name].manifest.precision: artifacts[r.name] for r in ours}
+    for artifact in by_precision.values():
+        for peer in open_peers(reference, artifact.manifest, result.threads):
+            if isinstance(peer, Skipped):
+                result.skipped.append(peer)
+                continue
+            try:
+                if peer.name not in peers and not (outcome := check(peer, artifact)).passed:
+                    result.warnings.append(f"{peer.name} is out of tolerance: {_fault(outcome)}.")
+                peers.setdefault(peer.name, peer)
+            except HarnessError as error:
+                result.skipped.append(Skipped(peer.name, str(error)))
+    if gpu and can_only_use_the_cpu():
+        result.warnings.append(f"ONNX Runtime can only use the CPU here. Run: {SWAP_ONNXRUNTIME}")
+    result.timings = time_runners([(runner, feeds) for runner in (*ours, *peers.values())], seconds)
+    _conclude(result, len(ours))
+    return result
+
+
+def _workload(artifact: Artifact) -> tuple[object, ...]:
+    manifest = artifact.manifest
+    constants = manifest.files.get(manifest.constants or "")
+    return manifest.model_sha256, constants, *manifest.inputs, *manifest.outputs
+
+
+def _open_artifacts(artifacts: dict[str, Artifact], result: Benchmark) -> list[Runner]:
+    runners = []
+    for path, artifact in artifacts.items():
+        if artifact.manifest.target != "cpu" and result.gpu is None:
+            result.skipped.append(Skipped(path, "there is no GPU here, and emulation is not timed"))
+        else:
+            executor = open_executor(artifact, result.threads, 0)
+            runners.append(Runner.of(path, Session(artifact, executor)))
+    if not runners:
+        raise MachineError(
+            "There is no GPU here, and an emulated time is no latency. "
+            "Use `verify --emulate` to check the numbers, or bench a --target cpu build."
+        )
+    return runners
+
+
+def _fault(outcome: Verification) -> str:
+    return next(
+        f"in '{output.name}', {output.note}" for output in outcome.outputs if not output.passed
+    )
+
+
+def _conclude(result: Benchmark, artifact_count: int) -> None:
+    for ours in result.timings[:artifact_count]:
+        for peer in result.timings[artifact_count:]:
+            on_gpu = ours.gpu.median / peer.gpu.median if ours.gpu and peer.gpu else None
+            whole = ours.latency.median / peer.latency.median
+            result.ratios.append(Ratio(ours.name, peer.name, whole, on_gpu))
+    for timing in result.timings:
+        if (variation := (timing.gpu or timing.latency).variation) > NOISY_VARIATION:
+            result.warnings.append(
+                f"The times of {timing.name} vary by {variation:.1%}. Quiet the machine, or fix "
+                "its clocks, before you trust small differences."
+            )
+    result.warnings = list(dict.fromkeys(result.warnings))

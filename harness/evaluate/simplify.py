@@ -1,0 +1,67 @@
+"""Writing the static graph as plain ONNX, only if it computes what the original does."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from harness.artifact import TensorSpec, staged_file
+from harness.errors import InputError
+from harness.evaluate.reference import Reference
+from harness.evaluate.tolerance import Tolerance
+from harness.evaluate.verify import Verification, verify
+from harness.graph import source
+from harness.graph.analysis.samples import checked_samples
+from harness.graph.edit import constant_of, spec_of
+from harness.graph.passes.break_cycles import break_cycles
+from harness.graph.prepare import count_operators, prepare
+from harness.journal import Finding, Journal
+from harness.options import ModelOptions
+
+
+@dataclass(frozen=True)
+class Simplified:
+    """`output` is None where the check failed, and nothing was written."""
+
+    output: str | None
+    before: dict[str, int]
+    after: dict[str, int]
+    check: Verification | None
+    findings: list[Finding]
+    rewrites: list[Finding]
+
+
+class _MismatchError(Exception):
+    pass
+
+
+def simplify(path: Path, output: Path, options: ModelOptions, dissolve_splits: bool) -> Simplified:
+    if output.exists() and output.samefile(path):
+        raise InputError(f"-o would replace the model {path}. Choose another name.")
+    journal, model = Journal(), source.load(path)
+    before = count_operators(model)
+    fixed = [value for value in model.graph.inputs if value.name in options.constants]
+    prepare(model, options, journal)
+    if dissolve_splits:
+        break_cycles(model)
+    inputs: list[TensorSpec] = list(map(spec_of, model.graph.inputs))
+    outputs = [str(value.name) for value in model.graph.outputs]
+    constants = {str(v.name): data for v in fixed if (data := constant_of(v)) is not None}
+    original, check = Reference(path, inputs, outputs, constants), None
+    samples = checked_samples(model, list(options.samples))
+    written: str | None = str(output)
+    try:
+        with staged_file(output) as staging:
+            source.save(model, staging)
+            result = Reference(staging, inputs, outputs).runner("the simplified model")
+            try:
+                original.open(optimise=False)
+            except InputError as error:
+                # Such a model is what the mending passes are for.
+                journal.found("unchecked", None, f"The result loads, but is not checked. {error}")
+            else:
+                check = verify(result, original, Tolerance(options.precision), samples)
+                if not check.passed:
+                    raise _MismatchError
+    except _MismatchError:
+        written = None
+    after = count_operators(model)
+    return Simplified(written, before, after, check, journal.findings, journal.rewrites)

@@ -1,0 +1,79 @@
+"""Timing runners in alternating rounds, so that a drifting machine treats them alike."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from harness.evaluate.runner import Runner
+from harness.journal import log
+from harness.options import Feeds
+
+ROUNDS, _LEAST_CALLS_A_ROUND, _WARM_UP_SECONDS = 5, 2, 0.2
+# Long enough for the last runner's threads to stop spinning.
+_PAUSE_SECONDS = 0.1
+NOISY_VARIATION = 0.025
+
+
+@dataclass(frozen=True)
+class Latency:
+    """In milliseconds. `variation` is the standard deviation over the mean."""
+
+    calls: int
+    min: float
+    median: float
+    mean: float
+    p90: float
+    p99: float
+    variation: float
+
+    @classmethod
+    def of(cls, times: Sequence[float]) -> "Latency":
+        least, median, p90, p99 = np.percentile(times, [0, 50, 90, 99]).tolist()
+        mean = float(np.mean(times))
+        return cls(len(times), least, median, mean, p90, p99, float(np.std(times)) / mean)
+
+
+@dataclass(frozen=True)
+class Timing:
+    """`latency` is from host arrays to host arrays; `gpu` leaves the transfers out."""
+
+    name: str
+    latency: Latency
+    gpu: Latency | None
+
+
+def time_runners(runners: Sequence[tuple[Runner, Feeds]], seconds: float) -> list[Timing]:
+    """Each runner gets `seconds` in all for each of its measures."""
+    whole: list[list[float]] = [[] for _ in runners]
+    on_gpu: list[list[float]] = [[] for _ in runners]
+    for round_ in range(ROUNDS):
+        log.info("Timing round %d of %d", round_ + 1, ROUNDS)
+        for index, (runner, feeds) in list(enumerate(runners))[:: -1 if round_ % 2 else 1]:
+            call = _stopwatch(runner, feeds)
+            time.sleep(_PAUSE_SECONDS)
+            _repeat(call, _WARM_UP_SECONDS / (ROUNDS if round_ else 1), 1)
+            whole[index] += _repeat(call, seconds / ROUNDS, _LEAST_CALLS_A_ROUND)
+            if timer := runner.gpu_milliseconds:
+                on_gpu[index] += _repeat(timer, seconds / ROUNDS, _LEAST_CALLS_A_ROUND)
+    return [
+        Timing(runner.name, Latency.of(times), Latency.of(gpu) if gpu else None)
+        for (runner, _), times, gpu in zip(runners, whole, on_gpu, strict=True)
+    ]
+
+
+def _stopwatch(runner: Runner, feeds: Feeds) -> Callable[[], float]:
+    def call() -> float:
+        start = time.perf_counter()
+        runner.run(feeds)
+        return (time.perf_counter() - start) * 1e3
+
+    return call
+
+
+def _repeat(call: Callable[[], float], seconds: float, least: int) -> list[float]:
+    end, times = time.perf_counter() + seconds, []
+    while len(times) < least or time.perf_counter() < end:
+        times.append(call())
+    return times

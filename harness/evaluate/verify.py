@@ -1,0 +1,81 @@
+"""Checking a runner against the original model, and saying what that proves."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from harness.artifact import Manifest
+from harness.evaluate.compare import Comparison, compare
+from harness.evaluate.reference import Reference
+from harness.evaluate.runner import Runner
+from harness.evaluate.tolerance import Tolerance
+from harness.journal import log
+from harness.options import Feeds
+
+
+@dataclass(frozen=True)
+class Verification:
+    """`outputs` holds each output's worst comparison over the samples."""
+
+    passed: bool
+    samples: int
+    outputs: list[Comparison]
+    warnings: list[str]
+
+
+def proof_of(manifest: Manifest, emulated: bool) -> list[str]:
+    """The levels that a passing run reaches."""
+    if manifest.target == "cpu":
+        return ["run on the CPU"]
+    if not emulated:
+        return ["run on a GPU"]
+    is_built = manifest.regions and all(region.engine for region in manifest.regions)
+    return ["emulated", "engine built"] if is_built else ["emulated"]
+
+
+def verify(
+    runner: Runner, reference: Reference, tolerance: Tolerance, samples: Sequence[Feeds] = ()
+) -> Verification:
+    """With no samples, on two seeded ones."""
+    samples = list(samples) or reference.samples()
+    oracle, worst, answers = reference.runner(), dict[str, Comparison](), []
+    for index, feeds in enumerate(samples):
+        log.info("Checking %s on sample %d of %d", runner.name, index + 1, len(samples))
+        actual = dict(zip(reference.outputs, runner.run(feeds), strict=True))
+        answers.append(dict(zip(reference.outputs, oracle.run(feeds), strict=True)))
+        for result in compare(actual, answers[-1], tolerance, reference.ranked):
+            worst[result.name] = max(worst.get(result.name, result), result, key=_badness)
+    if len(answers) == 1:
+        moved = oracle.run(_disturbed(samples[0], reference))
+        answers.append(dict(zip(reference.outputs, moved, strict=True)))
+    warnings = [*reference.warnings, *_weaknesses(answers, tolerance)]
+    results = list(worst.values())
+    return Verification(all(result.passed for result in results), len(samples), results, warnings)
+
+
+def _badness(result: Comparison) -> tuple[bool, float]:
+    return not result.passed, result.tolerance_used
+
+
+def _disturbed(feeds: Feeds, reference: Reference) -> Feeds:
+    """Other inputs that the model accepts too: integers may mean anything, so they are only moved."""
+    seeded = reference.samples()[-1]
+    return {
+        name: seeded[name] if array.dtype.kind == "f" else np.roll(array, 1)
+        for name, array in feeds.items()
+    }
+
+
+def _weaknesses(answers: Sequence[Feeds], tolerance: Tolerance) -> list[str]:
+    warnings = []
+    for result in compare(answers[0], answers[-1], tolerance):
+        arrays = [answer[result.name] for answer in answers]
+        if result.passed:
+            warnings.append(
+                f"The reference for '{result.name}' does not move with the input, so a match "
+                "proves little. Give real inputs with --inputs."
+            )
+        if not all(np.isfinite(array).all() for array in arrays):
+            warnings.append(f"The reference for '{result.name}' holds NaN or infinity.")
+    return warnings
