@@ -101,7 +101,7 @@ class Manifest:
         return names + ([self.constants] if self.constants else [])
 
 
-def _tensor_lists(data: dict[str, Any]) -> dict[str, list[TensorSpec]]:
+def _tensor_lists(data: dict[str, Any]) -> dict[str, Any]:
     return {key: list(map(TensorSpec.from_json, data[key])) for key in ("inputs", "outputs")}
 
 

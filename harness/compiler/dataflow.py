@@ -145,7 +145,7 @@ class Emitter:
             return constant(array_of(x).astype(dtype))
         return self.emit(relax.op.astype(x, dtype))
 
-    def pad(self, x: Expr, widths: Sequence[tuple[int, int]]) -> Expr:
+    def pad(self, x: Expr, widths: Sequence[Sequence[int]]) -> Expr:
         """Add zeros before and after each axis."""
         x = self.emit(x)
         if not np.any(widths):

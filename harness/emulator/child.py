@@ -5,6 +5,7 @@ import sys
 import traceback
 from contextlib import suppress
 from multiprocessing.connection import Connection
+from typing import Any
 
 from harness.artifact import Artifact
 from harness.emulator.channel import receive, send
@@ -18,7 +19,7 @@ def serve(folder: str, channel: Connection) -> None:
     artifact = Artifact.open(folder)
     device = EmulatedDevice(compute_capability(artifact.manifest.arch))
     try:
-        executor, outputs = open_on_gpu(artifact, device), []
+        executor, outputs = open_on_gpu(artifact, device), list[Any]()
         while True:
             device.raise_fault()
             send(channel, {"statistics": device.statistics()}, outputs)

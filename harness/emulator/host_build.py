@@ -43,7 +43,7 @@ def host_kernels(source: str) -> Path:
     )
 
 
-def _compiled(what: str, flags: Sequence[str | Path], source: str = "") -> Path:
+def _compiled(what: str, flags: Sequence[object], source: str = "") -> Path:
     command = [cxx(), *_COMMON, *map(str, flags)]
     key = hashlib.sha256(repr((command, source, sorted(cpu_features()))).encode())
     for file in sorted(path for path in _NATIVE.rglob("*") if path.is_file()):

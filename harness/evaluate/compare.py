@@ -42,8 +42,10 @@ def compare(
     for (axis, _), names in _row_groups(actual, expected, ranked or {}).items():
         if all(results[name].passed for name in names):
             continue
-        tables = ([arrays[name] for name in names] for arrays in (actual, expected, allowed))
-        order, displaced = match_rows(*tables, axis=axis)
+        got, wanted, slack = (
+            [arrays[name] for name in names] for arrays in (actual, expected, allowed)
+        )
+        order, displaced = match_rows(got, wanted, slack, axis)
         note = "rows matched as a set"
         if displaced.any():
             note += f", {displaced.sum()} tied for the last place"

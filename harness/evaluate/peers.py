@@ -27,6 +27,7 @@ from harness.trt.engine import Engine, load_engine
 from harness.trt.library import find_tensorrt
 
 CPU_PEER = "ONNX Runtime CPU"
+_FAILURES: tuple[type[Exception], ...] = (HarnessError, *ort.FAILURES)
 _CUDA, _TENSORRT = "CUDAExecutionProvider", "TensorrtExecutionProvider"
 
 
@@ -50,7 +51,7 @@ def open_peers(reference: Reference, manifest: Manifest, threads: int) -> list[R
         log.info("Loading %s", name)
         try:
             peers.append(open_peer(name))
-        except (HarnessError, *ort.FAILURES) as error:
+        except _FAILURES as error:
             peers.append(Skipped(name, str(error)))
     return peers
 
@@ -107,7 +108,7 @@ def require_active(session: Any, provider: str) -> None:
 
 def _bound_timer(session: Any, last: dict[str, Feeds], device: str) -> Callable[[], float]:
     """Wall time with the inputs and outputs left on the device."""
-    binding, resident = session.io_binding(), []
+    binding, resident = session.io_binding(), list[Any]()
 
     def timer() -> float:
         if not resident:

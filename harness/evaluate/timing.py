@@ -73,7 +73,7 @@ def _stopwatch(runner: Runner, feeds: Feeds) -> Callable[[], float]:
 
 
 def _repeat(call: Callable[[], float], seconds: float, least: int) -> list[float]:
-    end, times = time.perf_counter() + seconds, []
+    end, times = time.perf_counter() + seconds, list[float]()
     while len(times) < least or time.perf_counter() < end:
         times.append(call())
     return times

@@ -59,7 +59,7 @@ def _badness(result: Comparison) -> tuple[bool, float]:
 
 
 def _disturbed(feeds: Feeds, reference: Reference) -> Feeds:
-    """Other inputs that the model accepts too: integers may mean anything, so they are only moved."""
+    """Other valid inputs: integers may mean anything, so they are only moved."""
     seeded = reference.samples()[-1]
     return {
         name: seeded[name] if array.dtype.kind == "f" else np.roll(array, 1)

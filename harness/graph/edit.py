@@ -106,7 +106,9 @@ class Editor:
         """An initializer of the main graph, which every subgraph can see."""
         tensor = ir.Tensor(data) if isinstance(data, np.ndarray) else data
         tensor.name = self.fresh_name(hint)
-        value = ir.val(tensor.name, tensor.dtype, ir.Shape(tensor.shape.dims), const_value=tensor)
+        value = ir.val(
+            tensor.name, tensor.dtype, ir.Shape(tensor.shape.numpy()), const_value=tensor
+        )
         self.model.graph.register_initializer(value)
         return value
 

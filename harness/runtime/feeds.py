@@ -58,4 +58,5 @@ def array_at(address: int, dtype: str, shape: tuple[int, ...]) -> np.ndarray:
     size = np.dtype(dtype).itemsize * math.prod(shape)
     if size == 0:
         return np.empty(shape, dtype)
-    return np.frombuffer((ctypes.c_char * size).from_address(address), dtype).reshape(shape)
+    memory = memoryview((ctypes.c_char * size).from_address(address))
+    return np.frombuffer(memory, dtype).reshape(shape)

@@ -17,7 +17,7 @@ _TANH_NEAR_ZERO = [1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835]
 
 
 class _Formula:
-    """Names float intermediates, since a TIR expression is a tree. TVM trips on named integers."""
+    """Names each intermediate once, since a TIR expression is a tree."""
 
     def __init__(self, lanes: int) -> None:
         self.lanes, self.suffix = lanes, f"x{lanes}" if lanes > 1 else ""
@@ -36,10 +36,17 @@ class _Formula:
         scalar = tirx.const(value, dtype)
         return tirx.Broadcast(scalar, self.lanes) if self.lanes > 1 else scalar
 
+    def fma(self, *operands: Any) -> Any:
+        operands = tuple(self.number(x) if isinstance(x, int | float) else x for x in operands)
+        return tirx.call_llvm_pure_intrin("float32" + self.suffix, "llvm.fmuladd", *operands)
+
+    def abs(self, x: Any) -> Any:
+        return tirx.call_llvm_pure_intrin("float32" + self.suffix, "llvm.fabs", x)
+
     def polynomial(self, x: Any, coefficients: Sequence[float]) -> Any:
         total = self.number(coefficients[-1])
         for coefficient in coefficients[-2::-1]:
-            total = total * x + self.number(coefficient)
+            total = self.fma(total, x, coefficient)
         return total
 
     def clamped(self, x: Any, low: float, high: float) -> Any:
@@ -49,11 +56,11 @@ class _Formula:
 
     def split_exp(self, x: Any) -> tuple[Any, Any]:
         """exp(x) as a value near 1, and the power of two to scale it by."""
-        shifted = self.let(x * self.number(1 / math.log(2)) + self.number(_ROUNDER))
+        shifted = self.let(self.fma(x, 1 / math.log(2), _ROUNDER))
         bits = tirx.reinterpret("int32" + self.suffix, shifted)
         power = bits - self.number(0x4B400000, "int32")
         whole = self.let(power.astype("float32" + self.suffix))
-        rest = self.let(whole * self.number(-_LN2_LOW) + (whole * self.number(-_LN2_HIGH) + x))
+        rest = self.let(self.fma(whole, -_LN2_LOW, self.fma(whole, -_LN2_HIGH, x)))
         return self.polynomial(rest, _EXP_SERIES), power
 
     def power_of_two(self, power: Any) -> Any:
@@ -82,7 +89,7 @@ class _Formula:
 
     def erf(self, x: Any) -> Any:
         one = self.number(1)
-        step = self.let(one / (one + tirx.abs(x) * self.number(_ERFC_SCALE)))
+        step = self.let(one / self.fma(self.abs(x), _ERFC_SCALE, 1))
         decay = self.saturating_exp(self.let(x * x * self.number(-1)))
         size = self.let(one - self.polynomial(step, _ERFC_SERIES) * decay)
         far = tirx.Select(x < self.number(0), size * self.number(-1), size)
@@ -91,7 +98,7 @@ class _Formula:
     def _odd(self, x: Any, limit: float, series: Sequence[float], far: Any) -> Any:
         """Near zero, a difference from 1 has no digits left."""
         near = x * self.polynomial(self.let(x * x), series)
-        return tirx.Select(tirx.abs(x) < self.number(limit), near, far)
+        return tirx.Select(self.abs(x) < self.number(limit), near, far)
 
 
 _FORMULAS: dict[str, Callable[[_Formula, Any], Any]] = {
@@ -102,9 +109,18 @@ _FORMULAS: dict[str, Callable[[_Formula, Any], Any]] = {
 }
 
 
+def reserve_function(call: Any) -> Any:
+    """Hide a function from TVM's own lowering, which cannot be trusted with named values."""
+    name = getattr(call.op, "name", "")
+    if name not in _FORMULAS or call.ty.dtype.bits != 32:
+        return call
+    return tirx.call_pure_extern(str(call.ty.dtype), name, *call.args)
+
+
 def expand_function(call: Any) -> Any:
-    build = _FORMULAS.get(getattr(call.op, "name", ""))
-    if build is None or call.ty.dtype.bits != 32:
+    """After TVM's lowering, write out what `reserve_function` hid."""
+    is_extern = getattr(call.op, "name", "") == "tirx.call_pure_extern"
+    if not is_extern or call.args[0].value not in _FORMULAS:
         return call
     formula = _Formula(call.ty.dtype.lanes)
-    return formula.close(build(formula, formula.let(call.args[0])))
+    return formula.close(_FORMULAS[call.args[0].value](formula, formula.let(call.args[1])))

@@ -1,6 +1,7 @@
 """From Relax operators to scheduled CPU kernels."""
 
 from functools import partial
+from typing import Any
 
 from tvm.ir import IRModule
 
@@ -34,7 +35,7 @@ def _kernel(layer: Layer, cpu: Cpu) -> Kernel:
 
 def _schedule(nest: Nest) -> None:
     """Threads take the outer loops, and LLVM vectorises the one that walks adjacent elements."""
-    schedule, outer, inner = nest.schedule, list(nest.spatial), []
+    schedule, outer, inner = nest.schedule, list(nest.spatial), list[Any]()
     is_large = nest.extent(*nest.spatial, *nest.reduced) >= _WORTH_THREADS
     if not nest.reduces_innermost:
         while len(outer) > 1 and nest.extent(*inner) == 1:

@@ -54,6 +54,7 @@ def choose_tile(cpu: Cpu, width: int, vectors: int) -> Tile:
 
 def product_kernel(layer: Layer, cpu: Cpu) -> Kernel:
     core = layer.core
+    weights: np.ndarray | None
     if isinstance(core, Convolution):
         name, x, window, groups, weights = "conv", core.x, core.window, core.groups, core.weights
     else:

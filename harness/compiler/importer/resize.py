@@ -61,7 +61,7 @@ def _axes(node: Node) -> list[Axis]:
     listed = [axis % len(shape) for axis in node.attr("axes", range(len(shape)))]
     scales = resize_scales(node.source, node.opset)
     if scales is None:
-        scales = np.float32(results) / np.float32(shape)
+        scales = np.divide(results, shape, dtype=np.float32)
         policy = node.attr("keep_aspect_ratio_policy", "stretch")
         if policy != "stretch":
             wanted = np.divide(node.setting("sizes", 3), np.take(shape, listed))

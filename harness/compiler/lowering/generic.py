@@ -55,7 +55,7 @@ def _accumulated_in_float32(emitter: Emitter, call: Expr) -> Expr | None:
 
 
 def _normalised(emitter: Emitter, call: Expr) -> Expr:
-    """In two passes: the mean of squares less the squared mean loses all its digits to an offset."""
+    """In two passes: the mean of squares less the squared mean loses its digits to an offset."""
     (x, scale, shift), attrs = call.args, call.attrs
     axes = list(ints(attrs.axes))
     if call.op.name == "relax.nn.instance_norm":

@@ -48,7 +48,7 @@ class Window:
 
 @dataclass(frozen=True, eq=False)
 class Convolution:
-    """`x` is [batch, height, width, in], evenly strided. `weights` is [*kernel, in / groups, out]."""
+    """`x` is [batch, y, x, in], evenly strided; `weights` is [*kernel, in/groups, out]."""
 
     x: View
     weights: np.ndarray

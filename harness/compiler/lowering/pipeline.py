@@ -1,5 +1,6 @@
 """The TIR passes that our kernels need. TVM's default list takes ten times as long on them."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -19,34 +20,48 @@ _FUNCTIONS = frozenset(
 ) | {"prim.ceil"}
 
 
+CallRewrite = Callable[[Any], Any]
+
+
 def generate_code(
-    module: IRModule, target: Any, expand: Callable[[Any], Any] = lambda call: call
+    module: IRModule,
+    target: Any,
+    before_lowering: CallRewrite | None = None,
+    after_lowering: CallRewrite | None = None,
 ) -> Any:
-    """An executable for the Relax machine. `expand` may replace any call in a kernel."""
+    """An executable for the Relax machine. The rewrites see each call in the host's kernels."""
     on_gpu = target.kind.name == "cuda"
-
-    def in_float32(call: Any) -> Any:
-        """Neither CUDA nor libm has every function for FP16."""
-        dtype = str(getattr(call.ty, "dtype", ""))
-        if getattr(call.op, "name", "") not in _FUNCTIONS or not dtype.startswith("float16"):
-            return expand(call)
-        wide = dtype.replace("float16", "float32")
-        arguments = [argument.astype(wide) for argument in call.args]
-        return expand(tirx.call_intrin(wide, call.op, *arguments)).astype(dtype)
-
-    def lower(kernels: IRModule) -> IRModule:
-        for step in _to_loops():
-            kernels = step(kernels)
-        for name, function in kernels.functions_items():
-            kernels[name] = tvm_ffi.structural_map(function, (tvm.ir.Call, in_float32))
-        for step in (*(_for_gpu() if on_gpu else ()), *_to_calls()):
-            kernels = step(kernels)
-        return kernels
-
-    tirx.register_tir_pipeline(_NAME, lambda: (lower, finalize_host_passes, finalize_device_passes))
+    steps = [*_to_loops(), _rewriting(_in_float32), _rewriting(before_lowering)]
+    lower = _in_turn(*steps, *(_for_gpu() if on_gpu else ()), *_to_calls())
+    finish = _in_turn(finalize_host_passes(), _rewriting(after_lowering))
+    tirx.register_tir_pipeline(_NAME, lambda: (lower, lambda: finish, finalize_device_passes))
     with tvm.transform.PassContext(opt_level=3):
         planned = plan_memory(module, on_gpu)
         return relax.build(planned, target, relax_pipeline=None, tir_pipeline=_NAME)
+
+
+def _in_turn(*steps: Callable[[IRModule], IRModule]) -> Callable[[IRModule], IRModule]:
+    return lambda module: functools.reduce(lambda result, step: step(result), steps, module)
+
+
+def _rewriting(rewrite: CallRewrite | None) -> Callable[[IRModule], IRModule]:
+    def apply(module: IRModule) -> IRModule:
+        for name, function in module.functions_items() if rewrite else ():
+            module[name] = tvm_ffi.structural_map(function, (tvm.ir.Call, rewrite))
+        return module
+
+    return apply
+
+
+def _in_float32(call: Any) -> Any:
+    """Neither CUDA nor libm has every function for FP16."""
+    if getattr(call.op, "name", "") not in _FUNCTIONS or not str(call.ty.dtype).startswith(
+        "float16"
+    ):
+        return call
+    wide = str(call.ty.dtype).replace("float16", "float32")
+    arguments = [argument.astype(wide) for argument in call.args]
+    return tirx.call_intrin(wide, call.op, *arguments).astype(str(call.ty.dtype))
 
 
 def _to_loops() -> list[Any]:

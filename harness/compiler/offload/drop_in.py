@@ -11,6 +11,7 @@ from harness.compiler.dataflow import (
     Binding,
     Emitter,
     Expr,
+    has_static_shape,
     is_tensor,
     op_name,
     require_well_formed,
@@ -54,8 +55,9 @@ def partition_for_tensorrt(mod: IRModule, exclude: Collection[str] = ()) -> IRMo
             for index, var in enumerate(step.outputs):
                 emitter.bind(var, relax.TupleGetItem(call, index) if step.outputs[1:] else call)
 
-    mod = tidy(rewrite_blocks(relax.transform.ConvertToDataflow(1)(mod), _inline_tuples))
-    mod = tidy(rewrite_blocks(mod, rewrite))
+    mod = relax.transform.ConvertToDataflow(1)(mod)
+    for step in (_read_static_shapes, _inline_tuples, rewrite):
+        mod = tidy(rewrite_blocks(mod, step))
     require_well_formed(mod, "partitioning")
     return mod
 
@@ -66,6 +68,16 @@ def _is_offloaded(binding: Binding, excluded: Collection[str]) -> bool:
         and op_name(binding.value) not in excluded
         and reason_to_decline(binding.value) is None
     )
+
+
+def _read_static_shapes(bindings: list[Binding], read_later: set[Expr], emitter: Emitter) -> None:
+    """Asking a tensor for a shape that is known would make a path out of TensorRT and back."""
+    for binding in bindings:
+        asks = op_name(binding.value) == "relax.shape_of"
+        if asks and has_static_shape(binding.value.args[0].ty):
+            emitter.bind(binding.var, binding.value.args[0].ty.shape)
+        else:
+            emitter.bindings.append(binding)
 
 
 def _inline_tuples(bindings: list[Binding], read_later: set[Expr], emitter: Emitter) -> None:

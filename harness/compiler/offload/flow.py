@@ -36,8 +36,8 @@ def offload(
     report: BuildReport,
     journal: Journal,
 ) -> Partition:
-    gpu = find_gpu()
-    capability = compute_capability(options.arch) if options.arch else gpu and gpu.capability
+    is_chosen = options.arch or find_gpu()
+    capability = compute_capability(report.arch) if is_chosen else None
     builder = _builder(tensorrt, capability, journal)
     with journal.stage("tensorrt", "Partitioning for TensorRT"):
         result = partition(imported, options.exclude, options.require_full, builder, capability)

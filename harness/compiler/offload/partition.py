@@ -56,7 +56,7 @@ def partition(
     def label(var: Expr) -> str:
         return origins[var].node
 
-    builder = tensorrt and EngineBuilder(tensorrt, capability, label)
+    builder = EngineBuilder(tensorrt, capability, label) if tensorrt else None
 
     def rewrite(bindings: list[Binding], read_later: set[Expr], emitter: Emitter) -> None:
         calls = [binding for binding in bindings if not is_glue(binding)]

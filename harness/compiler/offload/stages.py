@@ -49,6 +49,7 @@ def plan_block(
     keep_idle_regions: bool,
 ) -> list[Binding | Region]:
     """The block in a valid order. Regions that are not worth an engine are added to `declined`."""
+    _decline_constants_for_the_host(bindings, declined)
     while True:
         steps = _group(bindings, read_later, declined)
         shares_block = any(not isinstance(step, Region) and not is_glue(step) for step in steps)
@@ -64,6 +65,18 @@ def plan_block(
         if not idle:
             return steps
         declined.update(idle)
+
+
+def _decline_constants_for_the_host(bindings: Sequence[Binding], declined: dict[Expr, str]) -> None:
+    """Working out a host operator's constant in a region would put a stage between them."""
+    fixed: set[Expr] = set()
+    for binding in bindings:
+        if all(leaf in fixed or not isinstance(leaf, relax.Var) for leaf in leaves(binding.value)):
+            fixed.add(binding.var)
+    for binding in reversed(bindings):
+        if binding.var in declined:
+            for leaf in fixed.intersection(leaves(binding.value)):
+                declined.setdefault(leaf, "it reads only constants")
 
 
 def _group(

@@ -14,7 +14,8 @@
 
 static emulator::Dimensions threadIdx, blockIdx, blockDim, gridDim;
 
-// Saves the registers that a callee must keep, leaves the stack pointer in `from`, and resumes `to`.
+// Saves the registers that a callee must keep, leaves the stack pointer in `from`, and resumes
+// `to`.
 extern "C" __attribute__((visibility("hidden"))) void emulator_switch(void** from, void* to);
 
 namespace emulator {

@@ -8,7 +8,7 @@ from harness.graph.edit import attribute, constant_of, operand, subgraphs
 
 
 def ranked_outputs(model: ir.Model, names: Sequence[str]) -> dict[str, set[int | None]]:
-    """For each output behind a TopK or NMS, the numbers of rows that those give; None if unknown."""
+    """For each output behind a TopK or NMS, how many rows those give; None if unknown."""
     counts: dict[ir.Value, set[int | None]] = {}
     for node in model.graph:
         inner = [n for body in subgraphs(node) for n in ir.traversal.RecursiveGraphIterator(body)]

@@ -74,7 +74,7 @@ def _infer_scaled_shape(node: ir.Node, opset: int) -> None:
     """Runtimes multiply in float32, where 10 * 0.7 is 7 and not 6.99."""
     shape, scales = static_shape(node.inputs[0]), resize_scales(node, opset)
     if shape is not None and scales is not None:
-        node.outputs[0].shape = ir.Shape([int(n) for n in np.float32(shape) * scales])
+        node.outputs[0].shape = ir.Shape([int(n) for n in np.array(shape, np.float32) * scales])
 
 
 def _infer_control_flow(node: ir.Node) -> None:

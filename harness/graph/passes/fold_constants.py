@@ -69,7 +69,7 @@ class _Folder:
             assert value.const_value is not None
             value.dtype, value.shape = (
                 value.const_value.dtype,
-                ir.Shape(value.const_value.shape.dims),
+                ir.Shape(value.const_value.shape.numpy()),
             )
             if graph is not main:
                 main.register_initializer(graph.initializers.pop(name))

@@ -13,6 +13,7 @@
 #define __launch_bounds__(...)
 #define __align__(bytes) __attribute__((aligned(bytes)))
 #define __shared__ static
+#define alignas(bytes) __align__(bytes)  // CUDA allows it where C++ does not.
 
 template <class Number>
 inline Number max(Number a, Number b) {

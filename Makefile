@@ -1,0 +1,42 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+HARNESS := $(BIN)/python -m harness
+PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
+NATIVE := $(shell find harness -name '*.cc' -o -name '*.h' -o -name '*.cuh')
+DEMO := build/demo
+EMULATE := $(shell nvidia-smi -L >/dev/null 2>&1 || echo --emulate)
+
+.PHONY: demo test test-all lint format
+
+$(VENV)/installed: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --editable '.[rtx,dev]'
+	touch $@
+
+$(DEMO)/yolo11n-seg.onnx: $(wildcard models/*.py) | $(VENV)/installed
+	$(BIN)/python -m models yolo11n-seg $@
+
+demo: $(VENV)/installed $(DEMO)/yolo11n-seg.onnx
+	$(HARNESS) compile $(DEMO)/yolo11n-seg.onnx --target trt -o $(DEMO)/trt
+	$(HARNESS) verify $(DEMO)/trt $(EMULATE)
+	$(HARNESS) compile $(DEMO)/yolo11n-seg.onnx --target cpu -o $(DEMO)/cpu
+	$(HARNESS) bench $(DEMO)/trt $(DEMO)/cpu
+
+test: $(VENV)/installed
+	$(PYTEST) -m 'not slow'
+
+test-all: $(VENV)/installed
+	$(PYTEST)
+
+lint: $(VENV)/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(VENV)/installed
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(NATIVE)

@@ -1,0 +1,1 @@
+"""Seeded networks of well-known architectures, for demonstrations, tests and benchmarks."""

@@ -1,0 +1,49 @@
+import math
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import harness
+from harness.compiler.cpu.target import CPUS
+from harness.machine import cpu_features
+from tests.compiler.networks import networks
+from tests.support import check_build, save
+
+RUNNABLE = [cpu.name for cpu in CPUS.values() if cpu_features() >= set(cpu.features)]
+
+
+@settings(max_examples=30)
+@given(networks(), st.sampled_from(RUNNABLE[::-1]))
+def test_random_networks(tmp_path_factory, model, arch):
+    folder = tmp_path_factory.mktemp("network")
+    check_build(save(model, folder), folder, "cpu", arch=arch, tolerance=2e-4)
+
+
+@pytest.mark.parametrize("arch", RUNNABLE)
+def test_fp16(small_model, tmp_path, arch):
+    check_build(small_model, tmp_path, "cpu", precision="fp16", arch=arch, tolerance=2e-2)
+
+
+def test_vectorised_functions_are_accurate_over_the_whole_range(tmp_path):
+    sizes = np.geomspace(1e-20, 200, 2000)
+    x = np.float32([*sizes, *-sizes, 0, 88.7, -103, np.inf, -np.inf, np.nan])
+    text = f"""g (float[{x.size}] x) => (float[N] a, float[N] b, float[N] c, float[N] d) {{
+        a = Exp(x)  b = Sigmoid(x)  c = Tanh(x)  d = Erf(x) }}"""
+    built = harness.compile(save(text, tmp_path), "cpu", tmp_path / "out")
+    wide = x.astype(float)
+    with np.errstate(over="ignore"):
+        erf = np.vectorize(math.erf)
+        exact = map(np.float32, (np.exp(wide), 1 / (1 + np.exp(-wide)), np.tanh(wide), erf(wide)))
+        for got, wanted in zip(harness.load(built).run(None, {"x": x}), exact, strict=True):
+            np.testing.assert_allclose(got, wanted, rtol=2e-6, atol=2e-38)
+
+
+def test_a_norm_keeps_its_digits_under_a_large_offset(tmp_path):
+    text = """g (float[2,4] x) => (float[2,4] y) <float[4] w = {1,1,1,1}> {
+        y = LayerNormalization(x, w) }"""
+    x = np.float32([[10000, 10001, 10002, 10003]] * 2)
+    session = harness.load(harness.compile(save(text, tmp_path), "cpu", tmp_path / "out"))
+    wanted = (np.arange(4) - 1.5) / np.sqrt(1.25)
+    np.testing.assert_allclose(session.run(None, {"x": x})[0], [wanted] * 2, atol=1e-4)

@@ -1,0 +1,49 @@
+"""Operators outside the layers, which each target computes in its own way."""
+
+import numpy as np
+import pytest
+
+import harness
+from models.network import Network
+from tests.support import check_build, save
+
+
+def assorted():
+    net = Network()
+    x = net.input("x", net.random.standard_normal((2, 5, 300), np.float32))
+    values, indices = net.ops("TopK", [x, [7]], 2)
+    tied = net.op("Round", x)
+    lowest, places = net.ops("TopK", [tied, [3]], 2, axis=1, largest=0)
+    volume = net.op("Reshape", x, [2, 5, 5, 6, 10])
+    weights = net.random.random((5, 2, 2, 2, 3), np.float32)
+    results = [
+        *(values, indices, lowest, places),
+        net.op("GatherElements", x, net.op("Sub", indices, 300), axis=2),
+        net.op("Gather", x, net.op("Neg", places), axis=1),
+        net.op("CumSum", x, np.array(2), reverse=1, exclusive=1),
+        net.op("ArgMax", tied, axis=2),
+        net.op("ReduceSum", x),
+        net.op("ReduceMax", x, axes=[1]),
+        net.op("LogSoftmax", x, axis=1),
+        net.op("InstanceNormalization", x, *net.random.random((2, 5), np.float32)),
+        net.op("Einsum", x, x, equation="bik,bjk->bij"),
+        net.op("Mod", indices, -7),
+        net.op("Clip", x, -0.5, 0.5),
+        net.op("Pad", x, [0, 1, 2, 0, 0, 3], mode="reflect"),
+        net.op("Slice", x, [250], [10], [2], [-7]),
+        net.op("Resize", x, None, [1.0, 1.0, 0.3], mode="linear"),
+        net.op("Conv", x, net.random.random((4, 5, 3), np.float32), strides=[2]),
+        net.op("ConvTranspose", volume, weights, strides=[2, 1, 2]),
+    ]
+    return net.model({f"y{index}": result for index, result in enumerate(results)})
+
+
+@pytest.mark.parametrize("target", ["cpu", "cuda", "trt"])
+def test_assorted_operators(tmp_path, target):
+    check_build(save(assorted(), tmp_path), tmp_path, target, tolerance=2e-4)
+
+
+def test_what_cannot_compile_names_its_node(tmp_path):
+    text = "g (float[2,2] x) => (float[2,2] y) { [mystery] y = com.example.Twist(x) }"
+    with pytest.raises(harness.InputError, match=r"'mystery' \(Twist\).*custom operator"):
+        harness.compile(save(text, tmp_path), "cpu", tmp_path / "out")

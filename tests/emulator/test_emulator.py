@@ -1,0 +1,77 @@
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import harness
+from harness.artifact import Artifact, seal
+from harness.errors import EmulationError
+from tests.support import ROOT, assert_close, expected, random_feeds, save
+
+
+def play(scenario, artifact):
+    command = [sys.executable, "-m", "tests.emulator.scenarios", scenario, artifact]
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+
+
+def test_engines_and_kernels_replay_as_one_graph_with_one_wait(mixed_artifact, small_model):
+    with harness.load(mixed_artifact, emulate=True) as session:
+        loaded = session.executor.statistics
+        for seed in range(3):
+            feeds = random_feeds(session.get_inputs(), seed)
+            assert_close(session.run(None, feeds), expected(small_model, feeds))
+        added = {key: count - loaded[key] for key, count in session.executor.statistics.items()}
+    assert loaded["captures"] == 1
+    assert {key: n for key, n in added.items() if n} == {"graph_launches": 3, "synchronisations": 3}
+
+
+@pytest.mark.parametrize("target", ["trt", "cuda"])
+def test_fp16_overflows_as_on_a_gpu(tmp_path, target):
+    path = save("g (float[2] x) => (float[2] y) { s = Mul(x, x)  y = Sqrt(s) }", tmp_path)
+    built = harness.compile(path, target, tmp_path / "out", precision="fp16")
+    (result,) = harness.load(built, emulate=True).run(None, {"x": np.float32([3, 300])})
+    assert result.tolist() == [3, np.inf]
+
+
+@pytest.mark.parametrize(
+    ("scenario", "message"),
+    [
+        ("allocation_in_capture", "caught an allocation during the capture"),
+        ("sync_in_capture", "caught a sync during the capture"),
+        ("misaligned_address", "misaligned address"),
+        ("unset_binding", "unset binding: output0, output1"),
+        ("missing_wait", "Not equal to tolerance"),
+    ],
+)
+def test_what_a_gpu_forbids_fails(trt_artifact, scenario, message):
+    result = play(scenario, trt_artifact)
+    assert result.returncode == 1 and message in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("statement", "message"),
+    [
+        ("*(volatile float*)((char*){} + 1) = 0;", "misaligned address"),
+        ("((volatile char*){})[-1 - (long){} % 4096] = 0;", "outside its memory"),
+    ],
+)
+def test_a_faulty_kernel_is_caught(mixed_artifact, tmp_path, statement, message):
+    copy = Artifact.open(shutil.copytree(mixed_artifact, tmp_path / "copy"))
+    file = Path(copy.folder, copy.manifest.kernels.source)
+    head, body = file.read_text().rsplit("__global__", 1)
+    signature, rest = body.split("{", 1)
+    pointer = signature.split("__restrict__ ")[1].split(",")[0]
+    file.write_text(f"{head}__global__{signature}{{{statement.format(pointer, pointer)}{rest}")
+    seal(copy.folder, copy.manifest, copy.build_record)
+    with pytest.raises(EmulationError, match=message):
+        harness.load(copy.folder, emulate=True)
+
+
+@pytest.mark.parametrize("scenario", ["tensors_on_the_device", "an_engine_alone"])
+def test_paths_that_need_device_memory(tmp_path, scenario):
+    path = save("g (float[5] x) => (float[5] y) { y = Tanh(x) }", tmp_path)
+    result = play(scenario, harness.compile(path, "trt", tmp_path / "out").artifact)
+    assert result.returncode == 0, result.stderr

@@ -1,0 +1,63 @@
+import numpy as np
+import pytest
+
+import harness
+from harness import CheckError, InputError, MachineError
+from harness.artifact import Artifact
+from harness.evaluate import bench, peers, timing
+from harness.evaluate.reference import Reference
+from harness.evaluate.runner import Runner
+from harness.machine import Gpu
+from tests.support import save
+
+
+def test_rounds_alternate_and_gpu_time_is_kept_apart():
+    order = []
+    first = Runner("first", lambda _: order.append("first"), lambda: 2.0)
+    second = Runner("second", lambda _: order.append("second"))
+    timings = timing.time_runners([(first, {}), (second, {})], seconds=0.001)
+    turns = [name for name, before in zip(order, [None, *order], strict=False) if name != before]
+    assert turns == ["first", "second"] * 3
+    assert (timings[0].gpu.median, timings[1].gpu) == (2.0, None)
+
+
+def test_percentiles():
+    latency = timing.Latency.of(range(1, 102))
+    assert (latency.min, latency.median, latency.p90, latency.p99) == (1, 51, 91, 100)
+
+
+def test_a_wrong_artifact_is_not_timed(tmp_path):
+    built, other = (
+        save(f"g (float[8] x) => (float[8] y) {{ y = {op}(x) }}", tmp_path, f"{op}.onnx")
+        for op in ("Exp", "Tanh")
+    )
+    artifact = harness.compile(built, "cpu", tmp_path / "out").artifact
+    with pytest.raises(CheckError, match="not timed"):
+        bench.bench([artifact], model=str(other))
+
+
+def test_artifacts_of_different_work_are_not_compared(cpu_artifact, small_model, tmp_path):
+    cut = harness.compile(small_model, "cpu", tmp_path / "out", outputs=["features"]).artifact
+    with pytest.raises(InputError, match="one by one"):
+        bench.bench([cpu_artifact, cut])
+
+
+@pytest.mark.skipif(not peers.can_only_use_the_cpu(), reason="onnxruntime-gpu is installed")
+def test_on_a_gpu_a_cpu_only_onnxruntime_is_warned_of(cpu_artifact, monkeypatch):
+    for module in (bench, peers):
+        monkeypatch.setattr(module, "find_gpu", lambda: Gpu("mock", 89, 13))
+    result = bench.bench([cpu_artifact], seconds=0.01)
+    assert any("can only use the CPU" in warning for warning in result.warnings)
+    assert "pip install onnxruntime-gpu" in result.skipped[0].reason
+
+
+def test_a_provider_that_fell_back_is_caught(cpu_artifact):
+    session = Reference.of(Artifact.open(cpu_artifact)).open()
+    with pytest.raises(MachineError, match="fall back to CPUExecutionProvider"):
+        peers.require_active(session, "CUDAExecutionProvider")
+
+
+def test_the_timer_for_providers_runs_the_bound_inputs(cpu_artifact):
+    session = Reference.of(Artifact.open(cpu_artifact)).open()
+    last = {"feeds": {"x": np.zeros((1, 3, 8, 8), np.float32)}}
+    assert peers._bound_timer(session, last, "cpu")() > 0

@@ -1,0 +1,94 @@
+"""Whole networks. Those kept beside the checkout are skipped where they are absent."""
+
+import numpy as np
+import onnx_ir as ir
+import pytest
+
+import harness
+from harness.graph.analysis.cost import macs
+from harness.graph.edit import operands
+from models.yolo11 import yolo11n_seg
+from tests.support import check_build, expected, prepared, save, shared_model
+
+
+def noise(size=640):
+    shape = (1, 3, size, size)
+    return [{"images": np.random.default_rng(seed).random(shape, np.float32)} for seed in range(2)]
+
+
+def tinted():
+    random = np.random.default_rng(0)
+    images = (
+        0.5 * random.normal(size=(1, 3, 64, 64)) + random.normal(size=(1, 3, 1, 1))
+        for _ in range(4)
+    )
+    return [{"images": image.astype(np.float32)} for image in images]
+
+
+@pytest.fixture(scope="module")
+def seeded(tmp_path_factory):
+    return save(yolo11n_seg(), tmp_path_factory.mktemp("seeded"))
+
+
+@pytest.fixture(params=["seeded", "exported"])
+def segmenter(request, tmp_path):
+    is_ours = request.param == "seeded"
+    return request.getfixturevalue("seeded") if is_ours else shared_model("yolo11n-seg", tmp_path)
+
+
+def assert_whole(report):
+    assert [bool(region.engine) for region in report.regions] == [True]
+    assert (report.fallback, report.kernels) == ([], None)
+
+
+def test_the_seeded_network_has_the_real_size_and_moves_with_its_input(seeded):
+    assert sum(map(macs, prepared(seeded)[0].graph)) == 4_900_640_000
+    (first, first_masks), (second, second_masks) = (expected(seeded, feeds) for feeds in noise())
+    change = np.abs(first - second)[0]
+    assert change[:4].mean() > 1 and change[4:84].mean() > 0.02
+    assert np.abs(first_masks - second_masks).mean() > 0.02
+
+
+def test_fp32_is_one_engine(segmenter, tmp_path):
+    assert_whole(check_build(segmenter, tmp_path, "trt", noise(), 2e-3)[0])
+
+
+def test_fp16_is_one_engine(segmenter, tmp_path):
+    report = harness.compile(segmenter, "trt", tmp_path / "out", precision="fp16")
+    assert_whole(report)
+    with harness.load(report, emulate=True) as session:
+        for feeds in noise():
+            pairs = zip(session.run(None, feeds), expected(segmenter, feeds), strict=True)
+            detections, prototypes = (np.abs(got - wanted)[0] for got, wanted in pairs)
+            assert detections[:4].mean() <= 0.25 and detections[:4].max() <= 6
+            assert detections[4:84].max() <= 0.08 and prototypes.max() <= 0.1
+
+
+@pytest.mark.parametrize("op", ["Resize", "Softmax"])
+def test_mixed_builds_replay_one_graph(segmenter, tmp_path, op):
+    report, session = check_build(segmenter, tmp_path, "trt", noise(), 2e-3, exclude=[op])
+    assert (len(report.regions), [item.op for item in report.fallback]) == (3, [op, op])
+    statistics = session.executor.statistics
+    assert (statistics["captures"], statistics["graph_launches"]) == (1, 2)
+
+
+def test_the_cpu_build(seeded, tmp_path):
+    check_build(seeded, tmp_path, "cpu", noise(), 2e-3)
+
+
+@pytest.mark.parametrize("target", ["trt", pytest.param("cpu", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", ["yolo11n", "yolo-nas-s", "moe-dense"])
+def test_exports_that_stock_tvm_splits_or_refuses(name, target, tmp_path):
+    feeds = tinted() if name == "moe-dense" else noise()
+    shapes = {"images": feeds[0]["images"].shape}
+    report, _ = check_build(
+        shared_model(name, tmp_path), tmp_path, target, feeds, 2e-3, shapes=shapes
+    )
+    if target == "trt":
+        assert_whole(report)
+
+
+def test_no_float64_is_left_in_yolo_nas(tmp_path):
+    model, _ = prepared(shared_model("yolo-nas-s", tmp_path))
+    types = {value.dtype for node in model.graph for value in (*operands(node), *node.outputs)}
+    assert ir.DataType.DOUBLE not in types

@@ -1,0 +1,89 @@
+"""What many tests need: small models, builds, and comparisons with ONNX Runtime."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+import harness
+from harness.graph import ort, source
+from harness.graph.prepare import prepare
+from harness.journal import Journal
+from harness.options import ModelOptions
+
+ROOT = Path(__file__).parent.parent
+CASES = ROOT / "tests" / "cases"
+SHARED_MODELS = ROOT.parent / "shared" / "models"
+
+
+def parse(text, opset=17):
+    return onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["" : {opset}]>\n{text}')
+
+
+def save(model, folder, name="model.onnx", opset=17):
+    path = Path(folder, name)
+    onnx.save(parse(model, opset) if isinstance(model, str) else model, path)
+    return path
+
+
+def shared_model(name, folder):
+    """A reference model that is kept beside the checkout, not in it."""
+    if (SHARED_MODELS / f"{name}.onnx").exists():
+        return SHARED_MODELS / f"{name}.onnx"
+    if not (SHARED_MODELS / f"{name}.skeleton").exists():
+        pytest.skip(f"the reference model {name} is not here")
+    subprocess.run([sys.executable, SHARED_MODELS / "fill.py", name, folder], check=True)
+    return Path(folder, f"{name}.onnx")
+
+
+def prepared(path, **options):
+    model, journal = source.load(path), Journal()
+    prepare(model, ModelOptions(**options), journal)
+    return model, journal
+
+
+def random_feeds(specs, seed=0):
+    random = np.random.default_rng(seed)
+    return {
+        spec.name: np.asarray(
+            random.standard_normal(spec.shape)
+            if "float" in spec.dtype
+            else random.integers(2, size=spec.shape),
+            spec.dtype,
+        )
+        for spec in specs
+    }
+
+
+def expected(path, feeds):
+    return ort.open_session(path, optimise=False).run(None, feeds)
+
+
+def assert_close(actual, wanted, tolerance=1e-4):
+    for got, reference in zip(actual, wanted, strict=True):
+        assert (got.dtype, got.shape) == (reference.dtype, reference.shape)
+        np.testing.assert_allclose(got, reference, rtol=tolerance, atol=tolerance)
+
+
+def check_build(path, folder, target, feeds=None, tolerance=1e-4, **options):
+    """Compile, run on two inputs (emulated, for a GPU), and hold the results to ONNX Runtime's."""
+    report = harness.compile(path, target, Path(folder, f"built-{target}"), **options)
+    with harness.load(report, emulate=True) as session:
+        for sample in feeds or [random_feeds(session.get_inputs(), seed) for seed in range(2)]:
+            assert_close(session.run(None, sample), expected(path, sample), tolerance)
+    return report, session
+
+
+def cli(*arguments, **settings):
+    command = [sys.executable, "-m", "harness", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, **settings)
+
+
+def cli_json(*arguments, status=0, **settings):
+    result = cli(*arguments, "--json", **settings)
+    assert result.returncode == status, result.stderr
+    return json.loads(result.stdout)

@@ -1,0 +1,28 @@
+from harness import doctor
+from harness.machine import Gpu
+
+
+def part(name):
+    return next(part for part in doctor.diagnose().parts if part.name == name)
+
+
+def test_every_target_builds_here():
+    assert [(t.target, t.build) for t in doctor.diagnose().targets] == [
+        ("trt", True),
+        ("cuda", True),
+        ("cpu", True),
+    ]
+
+
+def test_two_onnxruntimes_clash(monkeypatch):
+    monkeypatch.setattr(doctor, "installed_version", lambda name: "1.32.0")
+    assert not part("ONNX Runtime").ok
+    assert "pip uninstall -y onnxruntime onnxruntime-gpu" in part("ONNX Runtime").detail
+
+
+def test_each_lack_comes_with_its_mend_and_its_cost(monkeypatch):
+    monkeypatch.setattr(doctor.toolchain, "cuda_file", lambda name: None)
+    monkeypatch.setattr(doctor, "find_gpu", lambda: Gpu("mock", 89, 12))
+    assert "pip install 'relax-harness[cuda]'" in part("CUDA").detail
+    assert "driver 580" in part("GPU").detail
+    assert [target.build for target in doctor.diagnose().targets] == [False, False, True]
