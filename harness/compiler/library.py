@@ -11,7 +11,7 @@ from tvm import relax, tirx
 from tvm.ir import IRModule
 
 from harness.artifact import LIBRARY, KernelSpec
-from harness.compiler.cpu.functions import expand_function, reserve_function
+from harness.compiler.cpu.functions import use_own_functions
 from harness.compiler.cpu.lower import lower_for_cpu
 from harness.compiler.cpu.target import Cpu
 from harness.compiler.cuda.lower import cuda_target, lower_for_cuda
@@ -38,7 +38,7 @@ def write_cpu_library(
             module = lower_for_cpu(module, cpu)
         dump("lowered", module)
         with journal.stage("codegen", f"Generating code for {cpu.name}"):
-            _link(generate_code(module, target, reserve_function, expand_function), folder)
+            _link(generate_code(module, target, use_own_functions), folder)
 
 
 def write_cuda_library(

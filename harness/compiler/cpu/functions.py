@@ -4,7 +4,10 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import tvm
+import tvm_ffi
 from tvm import tirx
+from tvm.ir import IRModule
 
 _ROUNDER = 1.5 * 2**23  # Adding it leaves a float32's integer part in the low bits.
 _LN2_HIGH, _LN2_LOW = 0.693359375, math.log(2) - 0.693359375
@@ -19,18 +22,14 @@ _TANH_NEAR_ZERO = [1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835]
 class _Formula:
     """Names each intermediate once, since a TIR expression is a tree."""
 
-    def __init__(self, lanes: int) -> None:
+    def __init__(self, lanes: int, statements: list[Any]) -> None:
         self.lanes, self.suffix = lanes, f"x{lanes}" if lanes > 1 else ""
-        self.bound: list[tuple[Any, Any]] = []
+        self.statements = statements
 
     def let(self, value: Any) -> Any:
-        self.bound.append((tirx.Var("part", value.ty), value))
-        return self.bound[-1][0]
-
-    def close(self, body: Any) -> Any:
-        for variable, value in reversed(self.bound):
-            body = tirx.Let(variable, value, body)
-        return body
+        variable = tirx.Var("part", value.ty)
+        self.statements.append(tirx.Bind(variable, value))
+        return variable
 
     def number(self, value: float, dtype: str = "float32") -> Any:
         scalar = tirx.const(value, dtype)
@@ -109,18 +108,32 @@ _FORMULAS: dict[str, Callable[[_Formula, Any], Any]] = {
 }
 
 
-def reserve_function(call: Any) -> Any:
-    """Hide a function from TVM's own lowering, which cannot be trusted with named values."""
-    name = getattr(call.op, "name", "")
-    if name not in _FORMULAS or call.ty.dtype.bits != 32:
-        return call
-    return tirx.call_pure_extern(str(call.ty.dtype), name, *call.args)
+def use_own_functions(module: IRModule) -> IRModule:
+    callbacks = [((tirx.BufferStore, tirx.Bind), _expanded), (tirx.SeqStmt, _flattened)]
+    for name, function in module.functions_items():
+        module[name] = tvm_ffi.structural_map(function, callbacks)
+    return module
 
 
-def expand_function(call: Any) -> Any:
-    """After TVM's lowering, write out what `reserve_function` hid."""
-    is_extern = getattr(call.op, "name", "") == "tirx.call_pure_extern"
-    if not is_extern or call.args[0].value not in _FORMULAS:
-        return call
-    formula = _Formula(call.ty.dtype.lanes)
-    return formula.close(_FORMULAS[call.args[0].value](formula, formula.let(call.args[1])))
+def _expanded(statement: Any) -> Any:
+    """Intermediates go before the statement: TVM's analyser fails on a Let within a Let."""
+    before: list[Any] = []
+    guards: list[Any] = []
+
+    def replace(call: Any) -> Any:
+        op = getattr(call.op, "name", "")
+        if op.endswith(".if_then_else"):
+            guards.append(call)
+        if op not in _FORMULAS or call.ty.dtype.bits != 32:
+            return call
+        formula = _Formula(call.ty.dtype.lanes, before)
+        return _FORMULAS[op](formula, formula.let(call.args[0]))
+
+    changed = tvm_ffi.structural_map(statement, (tvm.ir.Call, replace))
+    # A guarded operand may not be there to read.
+    return tirx.SeqStmt([*before, changed]) if before and not guards else statement
+
+
+def _flattened(sequence: Any) -> Any:
+    parts = (part.seq if isinstance(part, tirx.SeqStmt) else [part] for part in sequence.seq)
+    return tirx.SeqStmt([statement for part in parts for statement in part])

@@ -1,6 +1,5 @@
 """The TIR passes that our kernels need. TVM's default list takes ten times as long on them."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -20,37 +19,28 @@ _FUNCTIONS = frozenset(
 ) | {"prim.ceil"}
 
 
-CallRewrite = Callable[[Any], Any]
-
-
 def generate_code(
-    module: IRModule,
-    target: Any,
-    before_lowering: CallRewrite | None = None,
-    after_lowering: CallRewrite | None = None,
+    module: IRModule, target: Any, *last_steps: Callable[[IRModule], IRModule]
 ) -> Any:
-    """An executable for the Relax machine. The rewrites see each call in the host's kernels."""
+    """An executable for the Relax machine. `last_steps` see the kernels as plain loops."""
     on_gpu = target.kind.name == "cuda"
-    steps = [*_to_loops(), _rewriting(_in_float32), _rewriting(before_lowering)]
-    lower = _in_turn(*steps, *(_for_gpu() if on_gpu else ()), *_to_calls())
-    finish = _in_turn(finalize_host_passes(), _rewriting(after_lowering))
-    tirx.register_tir_pipeline(_NAME, lambda: (lower, lambda: finish, finalize_device_passes))
+    steps = [*_to_loops(), _widen_functions, *(_for_gpu() if on_gpu else ()), *_to_calls()]
+
+    def lower(kernels: IRModule) -> IRModule:
+        for step in (*steps, *last_steps):
+            kernels = step(kernels)
+        return kernels
+
+    tirx.register_tir_pipeline(_NAME, lambda: (lower, finalize_host_passes, finalize_device_passes))
     with tvm.transform.PassContext(opt_level=3):
         planned = plan_memory(module, on_gpu)
         return relax.build(planned, target, relax_pipeline=None, tir_pipeline=_NAME)
 
 
-def _in_turn(*steps: Callable[[IRModule], IRModule]) -> Callable[[IRModule], IRModule]:
-    return lambda module: functools.reduce(lambda result, step: step(result), steps, module)
-
-
-def _rewriting(rewrite: CallRewrite | None) -> Callable[[IRModule], IRModule]:
-    def apply(module: IRModule) -> IRModule:
-        for name, function in module.functions_items() if rewrite else ():
-            module[name] = tvm_ffi.structural_map(function, (tvm.ir.Call, rewrite))
-        return module
-
-    return apply
+def _widen_functions(module: IRModule) -> IRModule:
+    for name, function in module.functions_items():
+        module[name] = tvm_ffi.structural_map(function, (tvm.ir.Call, _in_float32))
+    return module
 
 
 def _in_float32(call: Any) -> Any:
