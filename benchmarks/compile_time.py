@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 import typer
@@ -21,7 +22,7 @@ def _seconds(*arguments: object) -> float:
 def main(model: Path, rounds: int = 5) -> None:
     with tempfile.TemporaryDirectory() as folder:
         ours = ["-m", "harness", "compile", model, "--target", "trt", "-o", Path(folder, "out")]
-        commands = {
+        commands: dict[str, Sequence[object]] = {
             "TensorRT alone": [_TENSORRT_ALONE, model],
             "harness fp32": ours,
             "harness fp16": [*ours, "--precision", "fp16"],

@@ -67,13 +67,14 @@ def product_kernel(layer: Layer, cpu: Cpu) -> Kernel:
     vectors = Vectors.covering(layer.result.shape[1] // groups, cpu.lanes, groups)
     tile = choose_tile(cpu, window.steps[1], vectors.count)
     plan = _Plan(layer, x, window, groups, vectors, tile)
-    source = core.b.base if weights is None else constant(plan.packed(weights))
+    b = core.b if isinstance(core, Product) and weights is None else None
+    source = b.base if b else constant(plan.packed(np.asarray(weights)))
     writer = KernelWriter.for_layer(name, layer, x.base, source)
 
     def weight(image: Any, panel: Any, row: Any, vector: int) -> Any:
-        if weights is None:
+        if b:
             start = vectors.start(panel * tile.vectors + vector)
-            return vectors.read(writer, core.b, image, row, start)
+            return vectors.read(writer, b, image, row, start)
         at = (panel * plan.depth_of_all_taps + row) * tile.vectors + vector
         return vectors.load(writer[source], at * vectors.lanes)
 
