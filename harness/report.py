@@ -28,6 +28,7 @@ class KernelReport:
     cubin: str
     launches: int
     tensor_core_flops_share: float
+    spilled_bytes: int
 
 
 @dataclass

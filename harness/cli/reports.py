@@ -57,9 +57,8 @@ def build(report: "BuildReport") -> None:
         if rows[_MOST_ROWS:]:
             say(f"  and {len(rows) - _MOST_ROWS} more; --json lists them all")
     if report.kernels:
-        say(
-            f"CUDA: {_count(report.kernels.launches, 'launch')}, compiled to {report.kernels.cubin}"
-        )
+        share = f"{report.kernels.tensor_core_flops_share:.1%} of the FLOPs on tensor cores"
+        say(f"CUDA: {_count(report.kernels.launches, 'launch')}, with {share}")
     for rewrite in report.rewrites[:_MOST_ROWS]:
         say(f"Rewrite: {rewrite.message}")
 

@@ -42,7 +42,7 @@ def build(
 class _Build:
     def __init__(self, path: Path, model_options: ModelOptions, options: BuildOptions) -> None:
         self.path, self.model_options, self.options = path, model_options, options
-        self.journal, self.dumped = Journal(), 0
+        self.journal, self.dumped, self.flops = Journal(), 0, 0
         self.cpu = choose_cpu(options.arch) if options.target == "cpu" else baseline_cpu()
         self.versions = {"relax-harness": __version__, **PINNED}
         self.tensorrt: TensorRt | None = None
@@ -58,7 +58,7 @@ class _Build:
         model = self._static_graph()
         with journal.stage("import", "Importing into Relax"):
             imported = import_model(model)
-        module, partition = imported.module, None
+        module, partition, self.flops = imported.module, None, imported.flops
         self._dump("imported", module)
         if options.target == "trt":
             partition = offload(imported, options, self.tensorrt, report, journal)
@@ -134,7 +134,9 @@ class _Build:
         capability = compute_capability(self.report.arch)
         if kernels := write_cuda_library(module, capability, folder, self.journal, self._dump):
             manifest.kernels = kernels.spec
-            self.report.kernels = KernelReport(kernels.spec.cubin, kernels.launches, 0.0)
+            share = min(kernels.tensor_core_flops / max(self.flops, 1), 1.0)
+            counts = kernels.launches, share, kernels.spilled_bytes
+            self.report.kernels = KernelReport(kernels.spec.cubin, *counts)
         if has_branches(module):
             manifest.capture_obstacle = "the model chooses a branch as it runs"
             message = f"Calls use plain launches, not a CUDA graph: {manifest.capture_obstacle}."

@@ -14,8 +14,9 @@ from harness.artifact import LIBRARY, KernelSpec
 from harness.compiler.cpu.functions import use_own_functions
 from harness.compiler.cpu.lower import lower_for_cpu
 from harness.compiler.cpu.target import Cpu
-from harness.compiler.cuda.lower import cuda_target, lower_for_cuda
+from harness.compiler.cuda.lower import CudaLowering, cuda_target
 from harness.compiler.cuda.nvrtc import compile_source
+from harness.compiler.cuda.source import with_templates
 from harness.compiler.dataflow import all_bindings, op_name
 from harness.compiler.lowering.pipeline import generate_code
 from harness.journal import Journal
@@ -28,6 +29,8 @@ Dump = Callable[[str, IRModule], None]
 class CudaKernels:
     spec: KernelSpec
     launches: int
+    tensor_core_flops: int
+    spilled_bytes: int
 
 
 def write_cpu_library(
@@ -47,7 +50,8 @@ def write_cuda_library(
     """None where engines do all the work."""
     with cuda_target(capability) as target:
         with journal.stage("lower", "Fusing and scheduling kernels"):
-            module = lower_for_cuda(module)
+            lowering = CudaLowering(capability)
+            module = lowering.lower(module)
         dump("lowered", module)
         with journal.stage("codegen", "Generating code"), _keeping_cuda_source():
             executable = generate_code(module, target)
@@ -57,12 +61,14 @@ def write_cuda_library(
         return None
     spec = KernelSpec(f"sm_{capability}", "kernels.cu", "kernels.cubin", "kernels.ptx")
     with journal.stage("nvrtc", f"Compiling CUDA kernels for {spec.arch}"):
-        source = str(found[0].inspect_source())
+        source = with_templates(str(found[0].inspect_source()))
         compiled = compile_source(source, capability)
     (folder / spec.source).write_text(source)
     (folder / spec.cubin).write_bytes(compiled.cubin)
     (folder / spec.ptx).write_bytes(compiled.ptx)
-    return CudaKernels(spec, _count_launches(module))
+    return CudaKernels(
+        spec, _count_launches(module), lowering.tensor_core_flops, compiled.spilled_bytes
+    )
 
 
 @contextmanager

@@ -1,31 +1,34 @@
 """From Relax operators to scheduled CPU kernels."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 from tvm.ir import IRModule
 
 from harness.compiler.cpu.product import product_kernel
+from harness.compiler.cpu.rows import rows_kernel
 from harness.compiler.cpu.sliding import copy_kernel, window_kernel
 from harness.compiler.cpu.target import Cpu
-from harness.compiler.lowering.channels_last import to_channels_last
+from harness.compiler.lowering.arrange import arrange
 from harness.compiler.lowering.fuse import fuse_layers
 from harness.compiler.lowering.generic import fuse_the_rest
-from harness.compiler.lowering.layers import Convolution, Copy, Kernel, Layer, Pool
+from harness.compiler.lowering.layers import Convolution, Copy, Kernel, Layer, Normalise, Pool
 from harness.compiler.lowering.schedule import Nest, schedule_kernels
-from harness.compiler.lowering.transposed import lower_transposed_convolutions
 
 _WORTH_THREADS = 8192
 
 
 def lower_for_cpu(module: IRModule, cpu: Cpu) -> IRModule:
-    module = to_channels_last(lower_transposed_convolutions(module))
-    module = fuse_layers(module, partial(_kernel, cpu=cpu))
+    module = fuse_layers(arrange(module), partial(_kernel, cpu=cpu), merges=False)
     return schedule_kernels(fuse_the_rest(module, on_gpu=False), _schedule)
 
 
-def _kernel(layer: Layer, cpu: Cpu) -> Kernel:
+def _kernel(layers: Sequence[Layer], cpu: Cpu) -> Kernel:
+    (layer,) = layers
     core = layer.core
+    if isinstance(core, Normalise):
+        return rows_kernel(layer, cpu)
     if isinstance(core, Copy):
         return copy_kernel(layer, cpu)
     if isinstance(core, Pool) or (isinstance(core, Convolution) and core.is_depthwise):

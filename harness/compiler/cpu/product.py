@@ -17,7 +17,7 @@ from tvm.script.ir_builder import tirx as T
 
 from harness.compiler.cpu.target import Cpu
 from harness.compiler.cpu.vectors import Vectors
-from harness.compiler.dataflow import array_of, constant, is_constant
+from harness.compiler.dataflow import constant, is_constant
 from harness.compiler.lowering.layers import Convolution, Kernel, Layer, Product, View, Window
 from harness.compiler.lowering.layout import Layout
 from harness.compiler.lowering.tir import KernelWriter, loop, when
@@ -63,13 +63,13 @@ def product_kernel(layer: Layer, cpu: Cpu) -> Kernel:
         x = View(core.a.base, Layout((axes[0], (), *axes[1:]), core.a.layout.offset))
         name, window, groups = "matmul", Window((1, 1), (1, 1), (1, 1), (0, 0), (1, rows)), 1
         is_fixed = is_constant(core.b.base) and batch == 1
-        weights = _elements(core.b)[None] if is_fixed else None
-    vectors = Vectors.covering(layer.result.shape[1] // groups, cpu.lanes, groups)
+        weights = core.b.elements()[None] if is_fixed else None
+    vectors = Vectors.covering(layer.shape[1] // groups, cpu.lanes, groups)
     tile = choose_tile(cpu, window.steps[1], vectors.count)
     plan = _Plan(layer, x, window, groups, vectors, tile)
     b = core.b if isinstance(core, Product) and weights is None else None
     source = b.base if b else constant(plan.packed(np.asarray(weights)))
-    writer = KernelWriter.for_layer(name, layer, x.base, source)
+    writer = KernelWriter.for_layers(name, [layer], x.base, source)
 
     def weight(image: Any, panel: Any, row: Any, vector: int) -> Any:
         if b:
@@ -81,12 +81,6 @@ def product_kernel(layer: Layer, cpu: Cpu) -> Kernel:
     with writer.body():
         plan.write(writer, weight)
     return writer.kernel()
-
-
-def _elements(view: View) -> np.ndarray:
-    flat = array_of(view.base).ravel()[view.layout.offset :]
-    strides = [view.layout.stride(axis) * flat.itemsize for axis in range(len(view.shape))]
-    return np.lib.stride_tricks.as_strided(flat, view.shape, strides)
 
 
 @dataclass(frozen=True)

@@ -16,9 +16,9 @@ _MOST_VECTORS = 4
 
 def copy_kernel(layer: Layer, cpu: Cpu) -> Kernel:
     assert isinstance(layer.core, Copy)
-    x, (rows, channels) = layer.core.x, layer.result.shape
+    x, (rows, channels) = layer.core.x, layer.shape
     vectors = Vectors.covering(channels, cpu.lanes)
-    writer = KernelWriter.for_layer("copy", layer, x.base)
+    writer = KernelWriter.for_layers("copy", [layer], x.base)
     with writer.body(), T.parallel(0, rows) as row, loop(0, vectors.count) as vector:
         channel = vectors.start(vector)
         vectors.finish(writer, layer, vectors.read(writer, x, row, channel), row, channel)
@@ -35,13 +35,13 @@ def _taps_inside(window: Window, axis: int, step: Any, size: int) -> tuple[Any, 
 def window_kernel(layer: Layer, cpu: Cpu) -> Kernel:
     core = layer.core
     assert isinstance(core, Convolution | Pool)
-    x, window, (rows, channels) = core.x, core.window, layer.result.shape
+    x, window, (rows, channels) = core.x, core.window, layer.shape
     vectors = Vectors.covering(channels, cpu.lanes)
     panels = math.ceil(vectors.count / _MOST_VECTORS)
     count, lanes = math.ceil(vectors.count / panels), vectors.lanes
     weights = [constant(core.weights)] if isinstance(core, Convolution) else []
     is_max = isinstance(core, Pool) and core.is_max
-    writer = KernelWriter.for_layer("depthwise" if weights else "pool", layer, x.base, *weights)
+    writer = KernelWriter.for_layers("depthwise" if weights else "pool", [layer], x.base, *weights)
     with writer.body(), T.parallel(0, rows) as row:
         height, width = window.steps
         image, step_y, step_x = row // (height * width), row // width % height, row % width

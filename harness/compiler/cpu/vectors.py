@@ -67,9 +67,9 @@ class Vectors:
                 for x in step.operands
             ]
             values.append(T.bind(self._apply(step.op, *operands)))
-        layout = layer.result.layout
-        place = self.span(layout.index(row, channel), layout.stride(1))
-        T.buffer_store(writer[layer.result.base], self.cast(values[-1], layer.result.dtype), place)
+        for result in layer.results:
+            place = self.span(result.layout.index(row, channel), result.layout.stride(1))
+            T.buffer_store(writer[result.base], self.cast(values[-1], result.dtype), place)
 
     def _apply(self, op: str, x: Any, *others: Any) -> Any:
         number = self.splat

@@ -1,15 +1,21 @@
 """From Relax operators to scheduled CUDA kernels."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import tvm
 from tvm.ir import IRModule
+from tvm.script.ir_builder import tirx as T
 
 from harness.compiler.cpu.target import baseline_cpu
-from harness.compiler.lowering.channels_last import to_channels_last
+from harness.compiler.cuda.launches import plain_launch, problem_of, product_launches
+from harness.compiler.cuda.spelling import template
+from harness.compiler.cuda.tuning import TileChooser
+from harness.compiler.lowering.arrange import arrange
+from harness.compiler.lowering.fuse import fuse_layers
 from harness.compiler.lowering.generic import fuse_the_rest
+from harness.compiler.lowering.layers import Kernel, Layer
 from harness.compiler.lowering.schedule import Nest, schedule_kernels
-from harness.compiler.lowering.transposed import lower_transposed_convolutions
 
 _BLOCK, _WARP = 256, 32
 # With this many results there are threads enough for each to reduce on its own.
@@ -21,9 +27,37 @@ def cuda_target(capability: int) -> Any:
     return tvm.target.Target(settings, host=baseline_cpu().target())
 
 
-def lower_for_cuda(module: IRModule) -> IRModule:
-    module = to_channels_last(lower_transposed_convolutions(module))
-    return schedule_kernels(fuse_the_rest(module, on_gpu=True), _schedule)
+class CudaLowering:
+    """`teams` are the layers of each launch of our own kernels, once `lower` has run."""
+
+    def __init__(self, capability: int) -> None:
+        self.choose_tile = TileChooser(capability)
+        self.teams: list[Sequence[Layer]] = []
+
+    def lower(self, module: IRModule) -> IRModule:
+        module = fuse_layers(arrange(module), self._kernel, merges=True)
+        return schedule_kernels(fuse_the_rest(module, on_gpu=True), _schedule)
+
+    @property
+    def tensor_core_flops(self) -> int:
+        problems = filter(None, map(problem_of, self.teams))
+        return sum(problem.flops for problem in problems if problem.dtype == "float16")
+
+    def _kernel(self, layers: Sequence[Layer]) -> Kernel:
+        self.teams.append(layers)
+        if problem := problem_of(layers):
+            (launch,) = product_launches(layers, problem, [self.choose_tile(problem)])
+        else:
+            launch = plain_launch(layers)
+        writer = launch.writer
+        with (
+            writer.body(),
+            T.launch_thread("blockIdx.x", launch.blocks),
+            T.launch_thread("threadIdx.x", launch.threads),
+        ):
+            pointers = [T.address_of(writer[tensor][0]) for tensor in writer.arguments]
+            T.evaluate(T.call_extern("void", template("launch", launch.kernel), *pointers))
+        return writer.kernel()
 
 
 def _schedule(nest: Nest) -> None:
@@ -33,7 +67,7 @@ def _schedule(nest: Nest) -> None:
     schedule.reorder(*nest.spatial, *nest.reduced)
     each = schedule.fuse(*nest.spatial)
     is_plain = len(schedule.get(nest.block).writes) == 1
-    if is_plain and results < _FILLS_A_GPU and length >= (64 if nest.reduces_innermost else 4096):
+    if is_plain and results < _FILLS_A_GPU and length >= 2 * _WARP:
         team = _BLOCK if length >= 4 * _BLOCK else _WARP
         _, member = schedule.split(schedule.fuse(*nest.reduced), [None, team])
         schedule.bind(each, "blockIdx.x")

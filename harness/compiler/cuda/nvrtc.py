@@ -1,5 +1,6 @@
 """CUDA source to machine code, with pip's NVRTC and no GPU."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,11 @@ class Compiled:
     cubin: bytes
     ptx: bytes
     log: str
+
+    @property
+    def spilled_bytes(self) -> int:
+        """Registers and arrays that ptxas had to put in local memory, over all kernels."""
+        return sum(map(int, re.findall(r"(\d+) bytes (?:spill stores|stack frame)", self.log)))
 
 
 def _nvrtc() -> Any:

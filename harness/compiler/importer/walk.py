@@ -36,6 +36,10 @@ class Imported:
     module: IRModule
     origins: dict[Expr, Origin]
 
+    @property
+    def flops(self) -> int:
+        return sum(origin.flops for origin in set(self.origins.values()))
+
 
 def import_model(model: ir.Model) -> Imported:
     walk = _Walk(edit.opset(model))

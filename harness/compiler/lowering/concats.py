@@ -1,7 +1,8 @@
 """Concatenation for free: producers write into slices of one buffer."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tvm import relax
 from tvm.ir import IRModule
@@ -11,6 +12,9 @@ from harness.compiler.dataflow import Binding, Emitter, Expr, rewrite_blocks, sh
 from harness.compiler.lowering.groups import Group
 from harness.compiler.lowering.layout import Layout
 from harness.compiler.lowering.operators import sliced_ranges, static_op
+from harness.compiler.lowering.views import repeats_of
+
+_MOST_ECHOES = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +37,15 @@ class Place:
         assert layout is not None
         return layout
 
+    def phases(self, shape: tuple[int, ...]) -> list[Layout]:
+        """The interleaved copies of a tensor of `shape` that make up its upsampling here."""
+        layouts = [self.layout]
+        for axis, (size, whole) in enumerate(zip(shape, self.shape, strict=True)):
+            step = whole // size
+            sliced = (x.slice(axis, start, size, step) for x in layouts for start in range(step))
+            layouts = [layout for layout in sliced if layout]
+        return layouts
+
     def parts(self, concat: Expr) -> list[tuple[Expr, "Place"]]:
         """Where each operand lies, if the concatenation lies here."""
         starts, axis, found = list(self.starts), concat.attrs.axis % len(self.shape), []
@@ -46,22 +59,49 @@ def _is_concat(expr: Expr) -> bool:
     return static_op(expr) == "concat" and isinstance(expr.args[0], relax.Tuple)
 
 
-def place_results(bindings: Sequence[Binding], groups: Sequence[Group]) -> dict[Expr, Place]:
-    """A place for each layer's result, and for each concatenation that layers feed."""
-    producers = {group.result: group for group in groups}
+@dataclass
+class Placement:
+    """Where each layer's result lies, and each concatenation that layers feed.
+
+    `echoes` are further stores of a result, which write its upsampled form as they go.
+    """
+
+    places: dict[Expr, Place] = field(default_factory=dict)
+    echoes: dict[Expr, list[tuple[Expr, Layout]]] = field(default_factory=dict)
+    filled: set[tuple[Expr, tuple[int, ...]]] = field(default_factory=set)
+
+
+def place_results(bindings: Sequence[Binding], groups: Sequence[Group]) -> Placement:
+    producers, plan = {group.result: group for group in groups}, Placement()
     concats: dict[Expr, Expr] = {}
+    upsamplings: dict[Expr, Expr] = {}
     for binding in bindings:
-        parts = binding.value.args[0].fields if _is_concat(binding.value) else ()
-        if any(part in producers or part in concats for part in parts):
-            concats[binding.var] = binding.value
-    places: dict[Expr, Place] = {}
+        value, repeats = binding.value, repeats_of(binding.value)
+        if repeats and math.prod(repeats) <= _MOST_ECHOES and value.args[0] in producers:
+            upsamplings[binding.var] = value
+        parts = value.args[0].fields if _is_concat(value) else ()
+        if any(part in producers or part in concats or part in upsamplings for part in parts):
+            concats[binding.var] = value
     for var, concat in reversed(concats.items()):
-        for part, place in places.setdefault(var, Place.whole(var)).parts(concat):
-            if part in concats or (
-                part in producers and producers[part].matrix(place.layout, part)
+        for part, place in plan.places.setdefault(var, Place.whole(var)).parts(concat):
+            if part in upsamplings:
+                source = upsamplings[part].args[0]
+                phases = [
+                    producers[source].matrix(p, source) for p in place.phases(shape_of(source))
+                ]
+                if not all(phases):
+                    continue
+                plan.echoes.setdefault(source, []).extend((place.owner, p) for p in phases if p)
+            elif part in plan.places or not (
+                part in concats
+                or (part in producers and producers[part].matrix(place.layout, part))
             ):
-                places.setdefault(part, place)
-    return {var: Place.whole(var) for var in producers} | places
+                continue
+            else:
+                plan.places[part] = place
+            plan.filled.add((place.owner, place.starts + place.shape))
+    plan.places = {var: Place.whole(var) for var in producers} | plan.places
+    return plan
 
 
 def rejoin_slices(module: IRModule) -> IRModule:

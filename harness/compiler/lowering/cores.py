@@ -4,7 +4,15 @@ import math
 from collections.abc import Callable
 
 from harness.compiler.dataflow import Expr, array_of, dtype_of, ints, is_constant, shape_of
-from harness.compiler.lowering.layers import Convolution, Core, Pool, Product, View, Window
+from harness.compiler.lowering.layers import (
+    Convolution,
+    Core,
+    Normalise,
+    Pool,
+    Product,
+    View,
+    Window,
+)
 from harness.compiler.lowering.layout import Layout
 from harness.compiler.lowering.operators import static_op
 from harness.compiler.lowering.views import Fit
@@ -20,6 +28,12 @@ def starts_layer(call: Expr) -> bool:
         fits = all(len(shape_of(x)) > 1 for x in call.args)
     elif op == "nn.conv2d":
         fits = is_constant(call.args[1])
+    elif op in ("nn.softmax", "nn.layer_norm"):
+        axes, rank = (
+            [call.attrs.axis] if op == "nn.softmax" else ints(call.attrs.axes),
+            len(shape_of(call)),
+        )
+        fits = [axis % rank for axis in axes] == [rank - 1]
     else:
         fits = op in ("nn.max_pool2d", "nn.avg_pool2d") and not call.attrs.ceil_mode
     return fits and dtype_of(call) in FLOATS
@@ -30,18 +44,22 @@ def domain_of(x: Expr) -> tuple[int, int]:
     return math.prod(leading), channels
 
 
-def core_of(call: Expr, view: Callable[[Expr, Fit], View]) -> Core:
+def core_of(call: Expr, view: Callable[..., View]) -> Core:
     op, attrs = static_op(call), call.attrs
     if op == "matmul":
         return _product(call, view)
-    is_dense = op == "nn.conv2d" and attrs.groups == 1
+    if op in ("nn.softmax", "nn.layer_norm"):
+        rows = view(call.args[0], lambda layout: _as_rows(layout, domain_of(call)), "float16")
+        return Normalise(rows, None if op == "nn.softmax" else float(attrs.epsilon))
+    is_image = (
+        op == "nn.conv2d" and attrs.groups == 1 and shape_of(call.args[0])[3] <= _FEW_CHANNELS
+    )
 
     def fit(layout: Layout) -> Layout | None:
-        is_image = is_dense and layout.shape[3] <= _FEW_CHANNELS
         fits = layout.is_even(0, 1, 2, 3) and (is_image or layout.is_contiguous(3))
         return layout if fits else None
 
-    x = view(call.args[0], fit)
+    x = view(call.args[0], fit, "float32" if is_image else None)
     kernel = shape_of(call.args[1])[:2] if op == "nn.conv2d" else ints(attrs.pool_size)
     before, steps = ints(attrs.padding)[:2], shape_of(call)[1:3]
     window = Window(kernel, ints(attrs.strides), ints(attrs.dilation), before, steps)
@@ -50,7 +68,12 @@ def core_of(call: Expr, view: Callable[[Expr, Fit], View]) -> Core:
     return Pool(x, window, op == "nn.max_pool2d", bool(attrs.count_include_pad))
 
 
-def _product(call: Expr, view: Callable[[Expr, Fit], View]) -> Product:
+def _as_rows(layout: Layout, domain: tuple[int, int]) -> Layout | None:
+    rows = layout.reshape(domain)
+    return rows if rows and rows.is_contiguous(1) else None
+
+
+def _product(call: Expr, view: Callable[..., View]) -> Product:
     *batch, rows, channels = shape_of(call)
     depth, count = shape_of(call.args[0])[-1], math.prod(batch)
     shares_b = math.prod(shape_of(call.args[1])[:-2]) == 1

@@ -1,8 +1,9 @@
 """Replacing groups of bindings with calls of a target's kernels."""
 
-import math
+from collections.abc import Sequence
 
-from tvm import relax
+import numpy as np
+from tvm import relax, tirx
 from tvm.ir import IRModule
 
 from harness.compiler.dataflow import (
@@ -13,75 +14,94 @@ from harness.compiler.dataflow import (
     dtype_of,
     is_constant,
     rewrite_blocks,
-    shape_of,
     tidy,
 )
-from harness.compiler.lowering.concats import Place, place_results, rejoin_slices
+from harness.compiler.lowering.concats import Place, Placement, place_results, rejoin_slices
 from harness.compiler.lowering.cores import core_of, domain_of
 from harness.compiler.lowering.groups import STEP_OPS, Group, find_groups
 from harness.compiler.lowering.layers import Copy, Earlier, KernelMaker, Layer, Step, View
+from harness.compiler.lowering.merging import merge_groups
 from harness.compiler.lowering.operators import static_op
 from harness.compiler.lowering.views import Fit, as_matrix, find_view
 
 
-def fuse_layers(module: IRModule, make_kernel: KernelMaker) -> IRModule:
+def fuse_layers(module: IRModule, make_kernel: KernelMaker, merges: bool) -> IRModule:
+    """With `merges`, a kernel may be asked for several layers at once."""
+
     def rewrite(bindings: list[Binding], read_later: set[Expr], emitter: Emitter) -> None:
         groups = find_groups(bindings, read_later)
-        by_result = {group.result: group for group in groups}
+        teams = merge_groups(groups) if merges else [[group] for group in groups]
+        by_result = {group.result: team for team in teams for group in team}
         absorbed = {binding.var for group in groups for binding in group.bindings}
         block = _Block(emitter, make_kernel, place_results(bindings, groups))
         for binding in bindings:
-            if binding.var in by_result:
-                block.layer(by_result[binding.var])
-            elif binding.var in block.places:
+            if team := by_result.get(binding.var):
+                block.layers(team)
+                team.clear()
+            elif binding.var in absorbed:
+                continue
+            elif binding.var in block.plan.places:
                 block.concat(binding)
-            elif binding.var not in absorbed:
+            else:
                 emitter.bindings.append(binding)
 
     return tidy(rewrite_blocks(rejoin_slices(module), rewrite))
 
 
 class _Block:
-    def __init__(self, emitter: Emitter, make: KernelMaker, places: dict[Expr, Place]) -> None:
-        self.emitter, self.make_kernel, self.places = emitter, make, places
+    def __init__(self, emitter: Emitter, make_kernel: KernelMaker, plan: Placement) -> None:
+        self.emitter, self.make_kernel, self.plan = emitter, make_kernel, plan
         self.definitions: dict[Expr, Expr] = {}
         self.recorded = 0
         # Each write in place gives a buffer a new variable, which orders the writes.
         self.latest: dict[Expr, Expr] = {}
         self.owners: dict[Expr, Expr] = {}
 
-    def layer(self, group: Group) -> None:
-        place = self.places[group.result]
-        layout = group.matrix(place.layout, group.result)
-        assert layout is not None
-        core, steps = core_of(group.bindings[0].value, self.view), self._steps(group)
-        self._call(Layer(core, steps, View(place.owner, layout)))
-        self._define(group.result)
+    def layers(self, team: Sequence[Group]) -> None:
+        self._call([self._layer(group) for group in team])
+        for group in team:
+            self._define(group.result)
 
     def concat(self, binding: Binding) -> None:
-        for part, place in self.places[binding.var].parts(binding.value):
-            held = self.places.get(part)
-            if held is None or not held.owner.same_as(place.owner) or held.starts != place.starts:
+        for part, place in self.plan.places[binding.var].parts(binding.value):
+            if (place.owner, place.starts + place.shape) not in self.plan.filled:
                 self._copy(part, place)
         self._define(binding.var)
 
-    def view(self, x: Expr, fit: Fit) -> View:
+    def view(self, x: Expr, fit: Fit, cast_from: str | None = None) -> View:
         """A view of a shared buffer names its owner, so that a kernel takes the buffer once."""
         self.definitions.update((b.var, b.value) for b in self.emitter.bindings[self.recorded :])
         self.recorded = len(self.emitter.bindings)
-        found = find_view(x, self.definitions, fit)
+        found = find_view(x, self.definitions, fit, cast_from)
         return View(self.owners.get(found.base, found.base), found.layout)
+
+    def _layer(self, group: Group) -> Layer:
+        place = self.plan.places[group.result]
+        layout = group.matrix(place.layout, group.result)
+        assert layout is not None
+        stores = [(place.owner, layout), *self.plan.echoes.get(group.result, ())]
+        core = core_of(group.bindings[0].value, self.view)
+        return Layer(core, self._steps(group), tuple(View(*store) for store in stores))
 
     def _copy(self, x: Expr, place: Place) -> None:
         domain = domain_of(x)
-        source = self.view(x, lambda layout: as_matrix(layout, (), domain))
+        source = self.view(x, lambda layout: as_matrix(layout, (), domain), "float16")
         layout = place.layout.reshape(domain)
         assert layout is not None
-        self._call(Layer(Copy(source), (), View(place.owner, layout)))
+        self._call([Layer(Copy(source), (), (View(place.owner, layout),))])
 
     def _steps(self, group: Group) -> tuple[Step, ...]:
-        results, steps = {group.bindings[0].var: Earlier(0)}, []
-        for binding in group.bindings[1:]:
+        (first, *rest), steps = group.bindings, list[Step]()
+        if static_op(first.value) == "nn.layer_norm":
+            for op, x, neutral in zip(
+                ("multiply", "add"), first.value.args[1:], (1, 0), strict=True
+            ):
+                if not is_constant(x) or np.any(array_of(x) != neutral):
+                    steps.append(
+                        Step(op, (Earlier(len(steps)), self._operand(x, group, first.var)))
+                    )
+        results = {first.var: Earlier(len(steps))}
+        for binding in rest:
             var, call, op = binding.var, binding.value, static_op(binding.value)
             if op not in STEP_OPS or (op == "astype" and dtype_of(var) == "float32"):
                 results[var] = results[call.args[0]]
@@ -94,23 +114,32 @@ class _Block:
         return tuple(steps)
 
     def _operand(self, x: Expr, group: Group, reader: Expr) -> View | float:
-        if is_constant(x) and math.prod(shape_of(x)) == 1:
+        if is_constant(x) and array_of(x).size == 1:
             return float(array_of(x).item())
-        return self.view(x, lambda layout: group.matrix(layout, reader))
+        return self.view(x, lambda layout: group.matrix(layout, reader), "float16")
 
-    def _call(self, layer: Layer) -> None:
-        kernel, owner = self.make_kernel(layer), layer.result.base
-        function = self.emitter.builder.add_func(kernel.function, kernel.name)
-        arguments = [self.latest.get(x, x) for x in kernel.arguments]
-        if owner in self.latest:
-            call = relax.call_tir_inplace(function, arguments, len(arguments) - 1, owner.ty)
+    def _call(self, layers: Sequence[Layer]) -> None:
+        kernel = self.make_kernel(layers)
+        # TVM passes the buffers that are written in place first, and then the new ones.
+        function, written = kernel.function, kernel.written
+        reused, fresh = ([x for x in written if (x in self.latest) == old] for old in (True, False))
+        parameters = dict(zip([*kernel.read, *written], function.params, strict=True))
+        ordered = [parameters[x] for x in (*kernel.read, *reused, *fresh)]
+        function = tirx.PrimFunc(ordered, function.body, attrs=function.attrs)
+        name = self.emitter.builder.add_func(function, kernel.name)
+        arguments = [self.latest.get(x, x) for x in (*kernel.read, *reused)]
+        types = [x.ty for x in (*reused, *fresh)]
+        if reused:
+            in_place = [*range(len(kernel.read), len(arguments)), *[-1] * len(fresh)]
+            call = self.emitter.emit(relax.call_tir_inplace(name, arguments, in_place, types))
         else:
-            call = relax.call_tir(function, arguments[:-1], owner.ty)
-        self.latest[owner] = self.emitter.emit(call)
-        self.owners[self.latest[owner]] = owner
+            call = self.emitter.emit(relax.call_tir(name, arguments, types))
+        for index, owner in enumerate((*reused, *fresh)):
+            self.latest[owner] = self.emitter.emit(call[index]) if types[1:] else call
+            self.owners[self.latest[owner]] = owner
 
     def _define(self, var: Expr) -> None:
-        place = self.places[var]
+        place = self.plan.places[var]
         box = self.latest[place.owner]
         for axis, (start, size) in enumerate(zip(place.starts, place.shape, strict=True)):
             box = self.emitter.slice(box, axis, start, start + size)

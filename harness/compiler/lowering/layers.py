@@ -4,13 +4,13 @@ A layer is a core, which gives a matrix of rows by channels; then steps on each 
 a store. Operands are views, so slices, transposes and concatenations around a layer cost nothing.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from harness.compiler.dataflow import Expr, dtype_of
+from harness.compiler.dataflow import Expr, array_of, dtype_of
 from harness.compiler.lowering.layout import Layout
 
 Pair = tuple[int, ...]
@@ -30,6 +30,12 @@ class View:
     @property
     def shape(self) -> tuple[int, ...]:
         return self.layout.shape
+
+    def elements(self) -> np.ndarray:
+        """The data of an evenly strided view of a constant."""
+        flat = array_of(self.base).ravel()[self.layout.offset :]
+        strides = [self.layout.stride(axis) * flat.itemsize for axis in range(len(self.shape))]
+        return np.lib.stride_tricks.as_strided(flat, self.shape, strides)
 
 
 @dataclass(frozen=True)
@@ -85,7 +91,15 @@ class Copy:
     x: View
 
 
-Core = Convolution | Pool | Product | Copy
+@dataclass(frozen=True)
+class Normalise:
+    """Each row of `x` to zero mean and unit variance; with no `epsilon`, its softmax."""
+
+    x: View
+    epsilon: float | None
+
+
+Core = Convolution | Pool | Product | Copy | Normalise
 
 
 @dataclass(frozen=True)
@@ -105,18 +119,30 @@ class Step:
 
 @dataclass(frozen=True)
 class Layer:
+    """The same values are stored to each of `results`, which are [rows, channels]."""
+
     core: Core
     steps: tuple[Step, ...]
-    result: View
+    results: tuple[View, ...]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.results[0].shape
+
+    @property
+    def step_views(self) -> list[View]:
+        return [x for step in self.steps for x in step.operands if isinstance(x, View)]
 
 
 @dataclass(frozen=True)
 class Kernel:
-    """`function` takes `arguments`, of which the last is the buffer that it writes."""
+    """`function` takes the tensors that it only reads, and then those that it writes."""
 
     name: str
     function: Any
-    arguments: list[Expr]
+    read: list[Expr]
+    written: list[Expr]
 
 
-KernelMaker = Callable[[Layer], Kernel]
+# Several layers are siblings on one input, or a chain of pools: see merging.py.
+KernelMaker = Callable[[Sequence[Layer]], Kernel]

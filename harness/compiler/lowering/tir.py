@@ -9,7 +9,7 @@ from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
 
 from harness.compiler.dataflow import Expr, dtype_of, shape_of
-from harness.compiler.lowering.layers import Kernel, Layer, View
+from harness.compiler.lowering.layers import Kernel, Layer
 
 SCHEDULED = "tirx.is_scheduled"
 _OPAQUE = 8  # The operator pattern that FuseOps leaves alone.
@@ -21,13 +21,18 @@ class KernelWriter:
     def __init__(self, name: str, inputs: Sequence[Expr], outputs: Sequence[Expr]) -> None:
         self._name, self._builder = name, IRBuilder()
         written = dict.fromkeys(outputs)
-        self._arguments = [*(x for x in dict.fromkeys(inputs) if x not in written), *written]
+        self._read, self._written = (
+            [x for x in dict.fromkeys(inputs) if x not in written],
+            [*written],
+        )
+        self.arguments = self._read + self._written
         self._buffers: dict[Expr, Any] = {}
 
     @classmethod
-    def for_layer(cls, name: str, layer: Layer, *core_inputs: Expr) -> "KernelWriter":
-        views = [x for step in layer.steps for x in step.operands if isinstance(x, View)]
-        return cls(name, [*core_inputs, *(view.base for view in views)], [layer.result.base])
+    def for_layers(cls, name: str, layers: Sequence[Layer], *core_inputs: Expr) -> "KernelWriter":
+        operands = [view.base for layer in layers for view in layer.step_views]
+        results = [view.base for layer in layers for view in layer.results]
+        return cls(name, [*core_inputs, *operands], results)
 
     def __getitem__(self, tensor: Expr) -> Any:
         return self._buffers[tensor]
@@ -38,15 +43,15 @@ class KernelWriter:
             T.func_attr({"tirx.noalias": True, SCHEDULED: True, "op_pattern": _OPAQUE})
             parameters = [
                 T.arg(f"tensor{index}", T.Buffer(shape_of(x), dtype_of(x)))
-                for index, x in enumerate(self._arguments)
+                for index, x in enumerate(self.arguments)
             ]
-            for x, parameter in zip(self._arguments, parameters, strict=True):
+            for x, parameter in zip(self.arguments, parameters, strict=True):
                 size = math.prod(shape_of(x))
                 self._buffers[x] = T.decl_buffer((size,), dtype_of(x), data=parameter.data)
             yield
 
     def kernel(self) -> Kernel:
-        return Kernel(self._name, self._builder.get(), self._arguments)
+        return Kernel(self._name, self._builder.get(), self._read, self._written)
 
 
 @contextmanager

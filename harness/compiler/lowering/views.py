@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from tvm import relax
 
-from harness.compiler.dataflow import Expr, shape_of
+from harness.compiler.dataflow import Expr, dtype_of, shape_of
 from harness.compiler.lowering.layers import CHANNEL_GROUP, View
 from harness.compiler.lowering.layout import Layout
 from harness.compiler.lowering.operators import inverse, permutation, sliced_ranges, static_op
@@ -12,8 +12,11 @@ from harness.compiler.lowering.operators import inverse, permutation, sliced_ran
 Fit = Callable[[Layout], Layout | None]
 
 
-def find_view(x: Expr, definitions: dict[Expr, Expr], fit: Fit) -> View:
-    """The view of `x` that reaches furthest back and that `fit` can shape; at worst `x` itself."""
+def find_view(x: Expr, definitions: dict[Expr, Expr], fit: Fit, cast_from: str | None) -> View:
+    """The view of `x` that reaches furthest back and that `fit` can shape; at worst `x` itself.
+
+    It also reaches through a cast from the type `cast_from`.
+    """
     path: list[Expr] = []
     views = []
     while True:
@@ -25,6 +28,10 @@ def find_view(x: Expr, definitions: dict[Expr, Expr], fit: Fit) -> View:
         source = definitions.get(x)
         if isinstance(source, relax.Var):
             x = source
+        elif source is not None and static_op(source) == "astype":
+            if dtype_of(source.args[0]) != cast_from:
+                return views[-1]
+            x, cast_from = source.args[0], None
         elif source is not None and _applied(source, None) is not None:
             path.append(source)
             x = source.args[0]
@@ -45,23 +52,26 @@ def _applied(call: Expr, layout: Layout | None) -> Layout | None:
     if op == "broadcast_to":
         return layout.broadcast(shape)
     if op == "image.resize2d":
-        return _upsampled(call, layout)
+        repeats = repeats_of(call)
+        for axis, times in enumerate(repeats or ()):
+            layout = layout.repeat(axis, times)
+        return layout if repeats else None
     ranges = sliced_ranges(call)
     for axis, kept in (ranges or {}).items():
         layout = layout and layout.slice(axis, kept.start, len(kept), kept.step)
     return layout if ranges else None
 
 
-def _upsampled(call: Expr, layout: Layout) -> Layout | None:
+def repeats_of(call: Expr) -> list[int] | None:
+    """By how much each axis grows, if the call only repeats elements."""
+    if static_op(call) != "image.resize2d":
+        return None
     attrs = call.attrs
     settings = attrs.method, attrs.coordinate_transformation_mode, attrs.rounding_method
     if settings != ("nearest_neighbor", "asymmetric", "floor"):
         return None
-    for axis, (size, result) in enumerate(zip(layout.shape, shape_of(call), strict=True)):
-        if result % size:
-            return None
-        layout = layout.repeat(axis, result // size)
-    return layout
+    ratios = list(map(divmod, shape_of(call), shape_of(call.args[0])))
+    return None if any(rest for _, rest in ratios) else [times for times, _ in ratios]
 
 
 def as_matrix(layout: Layout, moves: Sequence[Expr], domain: tuple[int, int]) -> Layout | None:

@@ -41,11 +41,11 @@ def offload(
     builder = _builder(tensorrt, capability, journal)
     with journal.stage("tensorrt", "Partitioning for TensorRT"):
         result = partition(imported, options.exclude, options.require_full, builder, capability)
-    origins = set(imported.origins.values())
-    total = sum(origin.flops for origin in origins)
     offloaded = {origin for region in result.regions for origin in region.origins}
     offloaded -= result.fallback.keys()
-    report.offloaded_flops_share = sum(origin.flops for origin in offloaded) / max(total, 1)
+    report.offloaded_flops_share = sum(origin.flops for origin in offloaded) / max(
+        imported.flops, 1
+    )
     fallback = (Fallback(origin.node, origin.op, why) for origin, why in result.fallback.items())
     report.fallback = list(dict.fromkeys(fallback))
     for index, region in enumerate(result.regions):

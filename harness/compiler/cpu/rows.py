@@ -1,0 +1,82 @@
+"""Softmax and layer normalisation, a row at a time."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from tvm import tirx
+from tvm.script.ir_builder import tirx as T
+
+from harness.compiler.cpu.target import Cpu
+from harness.compiler.cpu.vectors import Vectors
+from harness.compiler.lowering.layers import Kernel, Layer, Normalise
+from harness.compiler.lowering.tir import KernelWriter, loop
+
+_LONGEST_KEPT_ROW = 4096
+
+
+def rows_kernel(layer: Layer, cpu: Cpu) -> Kernel:
+    core, (rows, length) = layer.core, layer.shape
+    assert isinstance(core, Normalise)
+    vectors, is_softmax = Vectors.covering(length, cpu.lanes), core.epsilon is None
+    writer = KernelWriter.for_layers(
+        "softmax" if is_softmax else "layer_norm", [layer], core.x.base
+    )
+    with writer.body(), T.parallel(0, rows) as row:
+
+        def read(at: Any) -> Any:
+            return vectors.read(writer, core.x, row, at)
+
+        if core.epsilon is None:
+            peak = _reduce(vectors, read, is_max=True)
+            term, total = _summed_once(vectors, lambda at: T.exp(read(at) - vectors.splat(peak)))
+            scale = T.bind(1 / total)
+        else:
+            mean = T.bind(_reduce(vectors, read) / length)
+
+            def term(at: Any) -> Any:
+                return T.bind(read(at) - vectors.splat(mean))
+
+            variance = _reduce(vectors, lambda at: (centred := term(at)) * centred) / length
+            scale = T.bind(1 / T.sqrt(variance + core.epsilon))
+        with loop(0, vectors.count) as vector:
+            at = vectors.start(vector)
+            vectors.finish(writer, layer, term(at) * vectors.splat(scale), row, at)
+    return writer.kernel()
+
+
+def _summed_once(vectors: Vectors, term: Callable[[Any], Any]) -> tuple[Callable[[Any], Any], Any]:
+    """The sum of costly terms, and a way to get them again: from the stack, where they fit."""
+    if vectors.channels > _LONGEST_KEPT_ROW:
+        return term, _reduce(vectors, term)
+    kept = T.alloc_buffer((vectors.channels,), "float32", scope="local")
+
+    def keep(at: Any) -> Any:
+        value = T.bind(term(at))
+        T.buffer_store(kept, value, vectors.span(at))
+        return value
+
+    return lambda at: vectors.load(kept, at), _reduce(vectors, keep)
+
+
+def _reduce(vectors: Vectors, term: Callable[[Any], Any], is_max: bool = False) -> Any:
+    lanes, (whole, rest) = vectors.lanes, divmod(vectors.channels, vectors.lanes)
+    combine, neutral = (tirx.Max, -math.inf) if is_max else (tirx.Add, 0)
+    total = T.alloc_buffer((lanes,), "float32", scope="local")
+
+    def include(value: Any) -> None:
+        T.buffer_store(total, combine(vectors.load(total, 0), value), vectors.span(0))
+
+    T.buffer_store(total, vectors.splat(neutral), vectors.span(0))
+    with loop(0, whole) as vector:
+        include(term(vector * lanes))
+    if rest:
+        # The last vector overlaps the one before it.
+        is_new = tirx.Ramp(0, 1, lanes) >= tirx.Broadcast(lanes - rest, lanes)
+        include(tirx.Select(is_new, term(vectors.channels - lanes), vectors.splat(neutral)))
+    folded = T.bind(vectors.load(total, 0))
+    while lanes > 1:
+        lanes //= 2
+        halves = (tirx.Shuffle([folded], list(range(n, n + lanes))) for n in (0, lanes))
+        folded = T.bind(combine(*halves))
+    return folded

@@ -1,0 +1,120 @@
+// A layer's elementwise steps and its stores, all in float32. See lowering/layers.py.
+#pragma once
+
+#include "tensor.cuh"
+
+namespace harness {
+
+namespace op {
+
+HARNESS_INLINE float abs(float x) { return fabsf(x); }
+HARNESS_INLINE float add(float a, float b) { return a + b; }
+HARNESS_INLINE float astype(float x) { return float(half(x)); }
+HARNESS_INLINE float divide(float a, float b) { return a / b; }
+HARNESS_INLINE float erf(float x) { return erff(x); }
+HARNESS_INLINE float exp(float x) { return expf(x); }
+HARNESS_INLINE float greater(float a, float b) { return a > b; }
+HARNESS_INLINE float leakyrelu(float x, float slope) { return x < 0 ? x * slope : x; }
+HARNESS_INLINE float less(float a, float b) { return a < b; }
+HARNESS_INLINE float maximum(float a, float b) { return a < b ? b : a; }
+HARNESS_INLINE float minimum(float a, float b) { return a > b ? b : a; }
+HARNESS_INLINE float multiply(float a, float b) { return a * b; }
+HARNESS_INLINE float negative(float x) { return -x; }
+HARNESS_INLINE float relu(float x) { return x < 0 ? 0 : x; }
+HARNESS_INLINE float sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
+HARNESS_INLINE float softplus(float x) { return x > 20 ? x : log1pf(expf(x)); }
+HARNESS_INLINE float sqrt(float x) { return sqrtf(x); }
+HARNESS_INLINE float subtract(float a, float b) { return a - b; }
+HARNESS_INLINE float tanh(float x) { return tanhf(x); }
+HARNESS_INLINE float where(float condition, float a, float b) { return condition != 0 ? a : b; }
+HARNESS_INLINE float gelu(float x) { return x * (0.5f * erff(x * 0.70710678f) + 0.5f); }
+HARNESS_INLINE float gelu_tanh(float x) {
+  return x * sigmoid(1.59576912f * x * (0.044715f * x * x + 1));
+}
+
+}  // namespace op
+
+template <int N>
+struct Element {
+  Tensors tensors;
+  const Floats<N>* earlier;
+  int row, channel;
+};
+
+template <int Index>
+struct Earlier {
+  template <int N>
+  static HARNESS_INLINE Floats<N> read(const Element<N>& at) {
+    return at.earlier[Index];
+  }
+};
+
+template <unsigned Bits>
+struct Number {
+  static HARNESS_INLINE float value() { return __uint_as_float(Bits); }
+  template <int N>
+  static HARNESS_INLINE Floats<N> read(const Element<N>&) {
+    return splat<N>(value());
+  }
+};
+
+template <class Source>
+struct Load {
+  template <int N>
+  static HARNESS_INLINE Floats<N> read(const Element<N>& at) {
+    return Source::template load<N>(at.tensors, at.channel, at.row);
+  }
+};
+
+template <auto Function, class... Operands>
+struct Step {
+  template <int N, class... Values>
+  static HARNESS_INLINE Floats<N> each(const Values&... values) {
+    Floats<N> result;
+#pragma unroll
+    for (int i = 0; i < N; ++i) result[i] = Function(values[i]...);
+    return result;
+  }
+  template <int N>
+  static HARNESS_INLINE Floats<N> apply(const Element<N>& at) {
+    return each<N>(Operands::read(at)...);
+  }
+};
+
+template <class... Results>
+struct Stores {
+  template <int N>
+  static HARNESS_INLINE void write(Tensors tensors, const Floats<N>& values, int row, int channel) {
+    (Results::store(tensors, values, channel, row), ...);
+  }
+};
+
+template <int Channels, class Results, class... Steps>
+struct Output {
+  static constexpr int kChannels = Channels;
+  template <int N>
+  static HARNESS_INLINE void finish(Tensors tensors, const Floats<N>& core, int row, int channel) {
+    Floats<N> values[sizeof...(Steps) + 1] = {core};
+    const Element<N> at{tensors, values, row, channel};
+    int last = 0;
+    ((values[last + 1] = Steps::apply(at), ++last), ...);
+    Results::write(tensors, values[sizeof...(Steps)], row, channel);
+  }
+};
+
+// Merged layers: each takes the next run of the core's channels.
+template <class First, class... Rest>
+struct Outputs {
+  static constexpr int kChannels = (First::kChannels + ... + Rest::kChannels);
+  template <int N>
+  static HARNESS_INLINE void finish(Tensors tensors, const Floats<N>& core, int row, int channel) {
+    if constexpr (sizeof...(Rest) > 0) {
+      if (channel >= First::kChannels) {
+        return Outputs<Rest...>::finish(tensors, core, row, channel - First::kChannels);
+      }
+    }
+    First::finish(tensors, core, row, channel);
+  }
+};
+
+}  // namespace harness

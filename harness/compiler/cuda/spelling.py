@@ -1,0 +1,70 @@
+"""Layers as the template arguments of kernels/*.cuh."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from harness.compiler.dataflow import Expr
+from harness.compiler.lowering.layers import Earlier, Layer, Step, View, Window
+from harness.compiler.lowering.layout import Axis
+
+C_TYPES = {"float16": "half", "float32": "float"}
+
+
+def template(name: str, *arguments: object) -> str:
+    spelled = (str(a).lower() if isinstance(a, bool) else str(a) for a in arguments)
+    return f"harness::{name}<{', '.join(spelled)}>"
+
+
+def number(value: float) -> str:
+    return template("Number", f"{np.float32(value).view(np.uint32):#x}u")
+
+
+def widest(limit: int, *multiples: int) -> int:
+    """The largest power of two, up to `limit`, that divides them all."""
+    return int(np.gcd.reduce([limit, *multiples]))
+
+
+def access_width(view: View) -> int:
+    """How many adjacent channels an aligned access of at most 16 bytes can take."""
+    layout = view.layout
+    if layout.stride(-1) != 1:
+        return 1
+    *outer, innermost = (run for axis in layout.axes for run in axis)
+    limit = 16 // np.dtype(view.dtype).itemsize
+    return widest(limit, layout.offset, innermost.size, *(run.stride for run in outer))
+
+
+def slides(window: Window, x: View) -> list[str]:
+    fields = window.steps, window.kernel, window.strides, window.dilations, window.before
+    return [template("Slide", *values) for values in zip(x.shape[1:3], *fields, strict=True)]
+
+
+def _axis(axis: Axis) -> str:
+    return template("Axis", *(template("Run", *run) for run in axis))
+
+
+class Speller:
+    """Knows which of a kernel's arguments each tensor is."""
+
+    def __init__(self, arguments: Sequence[Expr]) -> None:
+        self._slots = {tensor: slot for slot, tensor in enumerate(arguments)}
+
+    def view(self, view: View) -> str:
+        *outer, channels = map(_axis, view.layout.axes)
+        place = self._slots[view.base], C_TYPES[view.dtype], view.layout.offset
+        return template("View", *place, access_width(view), channels, *outer)
+
+    def output(self, layer: Layer) -> str:
+        stores = template("Stores", *map(self.view, layer.results))
+        return template("Output", layer.shape[1], stores, *map(self._step, layer.steps))
+
+    def _step(self, step: Step) -> str:
+        return template("Step", f"harness::op::{step.op}", *map(self._operand, step.operands))
+
+    def _operand(self, operand: Earlier | View | float) -> str:
+        if isinstance(operand, Earlier):
+            return template("Earlier", operand.index)
+        return (
+            template("Load", self.view(operand)) if isinstance(operand, View) else number(operand)
+        )

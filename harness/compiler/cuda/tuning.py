@@ -1,0 +1,54 @@
+"""Tiles that won when timed on a GPU, kept as data by architecture and shape."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from harness.artifact import staged_file
+from harness.compiler.cuda.tiles import Problem, Tile, ranked_tiles, tiles_for
+from harness.errors import InputError
+
+SHIPPED = Path(__file__).parent / "tuned"
+_FORMAT_VERSION = 1
+
+
+def read_records(file: Path) -> dict[str, Tile]:
+    if not file.exists():
+        return {}
+    try:
+        data = json.loads(file.read_bytes())
+        if data["format_version"] > _FORMAT_VERSION:
+            raise ValueError("it is from a newer release")
+        return {key: Tile(*numbers) for key, numbers in data["tiles"].items()}
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise InputError(f"Cannot read the tuning records {file}: {error}") from error
+
+
+def keep_records(folder: Path, arch: str, gpu: str, winners: Mapping[str, Tile]) -> Path:
+    """Records of other shapes stay."""
+    file = folder / f"{arch}.json"
+    tiles = {
+        key: tile.numbers for key, tile in sorted((read_records(file) | dict(winners)).items())
+    }
+    with staged_file(file) as staging:
+        data = {"format_version": _FORMAT_VERSION, "gpu": gpu, "tiles": tiles}
+        staging.write_text(json.dumps(data, indent=1) + "\n")
+    return file
+
+
+class TileChooser:
+    """The user's record, else the shipped one, else the cost model's first choice."""
+
+    def __init__(self, capability: int) -> None:
+        self._capability, self._records = capability, dict[str, Tile]()
+        for folder in filter(None, (SHIPPED, os.environ.get("HARNESS_TUNING"))):
+            if folder is not SHIPPED and not Path(folder).is_dir():
+                raise InputError(f"HARNESS_TUNING names {folder}, which is no folder.")
+            self._records |= read_records(Path(folder, f"sm_{capability}.json"))
+
+    def __call__(self, problem: Problem) -> Tile:
+        tile = self._records.get(problem.key)
+        if tile is not None and tile not in tiles_for(problem.dtype):
+            raise InputError(f"The tuning record for {problem.key} names no tile of this release.")
+        return tile or ranked_tiles(problem, self._capability)[0]

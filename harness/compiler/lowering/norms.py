@@ -1,0 +1,52 @@
+"""Layer normalisation, as exporters spell it out for opsets that have no operator for it."""
+
+import numpy as np
+import tvm_ffi
+from tvm.ir import IRModule
+from tvm.relax import op as R
+from tvm.relax.dpl import is_const, is_op, wildcard
+
+from harness.compiler.dataflow import (
+    Binding,
+    Emitter,
+    Expr,
+    array_of,
+    constant,
+    dtype_of,
+    ints,
+    rewrite_blocks,
+    shape_of,
+    tidy,
+)
+from harness.compiler.lowering.operators import static_op
+
+_X, _EPSILON = wildcard(), is_const()
+_MEAN = is_op("relax.mean")(_X)
+_CENTRED = is_op("relax.subtract")(_X, _MEAN)
+_VARIANCE = is_op("relax.mean")(is_op("relax.multiply")(_CENTRED, _CENTRED))
+_NORM = is_op("relax.divide")(
+    _CENTRED, is_op("relax.sqrt")(is_op("relax.add")(_VARIANCE, _EPSILON))
+)
+
+
+def recognise_layer_norms(module: IRModule) -> IRModule:
+    def rewrite(bindings: list[Binding], read_later: set[Expr], emitter: Emitter) -> None:
+        definitions = tvm_ffi.Map({binding.var: binding.value for binding in bindings})
+        for binding in bindings:
+            is_division = static_op(binding.value) == "divide"
+            match = _NORM.extract_matched_expr(binding.value, definitions) if is_division else None
+            if match is None or not _is_over_rows(match):
+                emitter.bindings.append(binding)
+                continue
+            x, epsilon = match[_MEAN].args[0], float(array_of(match[_EPSILON]).item())
+            scale, shift = (constant(np.full(shape_of(x)[-1], n, dtype_of(x))) for n in (1, 0))
+            emitter.bind(binding.var, R.nn.layer_norm(x, scale, shift, -1, epsilon))
+
+    return tidy(rewrite_blocks(module, rewrite))
+
+
+def _is_over_rows(match: dict[object, Expr]) -> bool:
+    last = len(shape_of(match[_CENTRED])) - 1
+    means = match[_MEAN].attrs, match[_VARIANCE].attrs
+    is_scalar = array_of(match[_EPSILON]).size == 1 and len(shape_of(match[_EPSILON])) <= last + 1
+    return is_scalar and all(mean.keepdims and ints(mean.axis or ()) == (last,) for mean in means)
