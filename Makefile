@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 HARNESS := $(BIN)/python -m harness
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
-NATIVE := $(shell find harness -name '*.cc' -o -name '*.h' -o -name '*.cuh')
+NATIVE := $(shell find harness benchmarks -name '*.cc' -o -name '*.h' -o -name '*.cuh')
 DEMO := build/demo
 EMULATE := $(shell nvidia-smi -L >/dev/null 2>&1 || echo --emulate)
 

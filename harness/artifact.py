@@ -6,7 +6,7 @@ import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -22,6 +22,7 @@ BUILD_RECORD = "build.json"
 LIBRARY = "model.so"
 # Packed functions that a library for the GPU calls, and that the runtime provides.
 SYNCHRONISE = "harness.synchronise"
+FOLLOWS = "harness.follows"
 REGION_PREFIX = "harness.region"
 
 
@@ -178,10 +179,12 @@ def require_replaceable(destination: Path) -> None:
 
 
 @contextmanager
-def staged_folder(destination: Path) -> Iterator[Path]:
+def staged_folder(
+    destination: Path, check: Callable[[Path], None] = require_replaceable
+) -> Iterator[Path]:
     """Give an empty folder, which takes the place of `destination` if the block succeeds."""
     destination = destination.resolve()
-    require_replaceable(destination)
+    check(destination)
     staging = _sibling(destination)
     try:
         with _explaining_write_errors(destination):
@@ -189,7 +192,7 @@ def staged_folder(destination: Path) -> Iterator[Path]:
             yield staging
             for path in staging.rglob("*"):
                 _flush(path)
-            require_replaceable(destination)
+            check(destination)
             _swap_in(staging, destination)
     finally:
         shutil.rmtree(staging, ignore_errors=True)

@@ -8,9 +8,9 @@ from models.network import Network, Tensor
 _CLASSES, _BINS, _MASKS, _STRIDES = 80, 16, 32, (8, 16, 32)
 
 
-def yolo11n_seg(size: int = 640) -> onnx.ModelProto:
+def yolo11n_seg(size: int = 640, batch: int = 1) -> onnx.ModelProto:
     net = _Yolo()
-    images = net.input("images", net.random.random((1, 3, size, size), np.float32))
+    images = net.input("images", net.random.random((batch, 3, size, size), np.float32))
     with net.scope("backbone"):
         features = net.backbone(images)
     with net.scope("neck"):
@@ -18,7 +18,13 @@ def yolo11n_seg(size: int = 640) -> onnx.ModelProto:
     with net.scope("head"):
         outputs = {"output0": net.detections(levels), "output1": net.prototypes(levels[0])}
     names = {index: f"class{index}" for index in range(_CLASSES)}
-    metadata = {"task": "segment", "imgsz": [size, size], "batch": 1, "stride": 32, "names": names}
+    metadata = {
+        "task": "segment",
+        "imgsz": [size, size],
+        "batch": batch,
+        "stride": 32,
+        "names": names,
+    }
     return net.model(outputs, {key: str(value) for key, value in metadata.items()})
 
 
@@ -53,7 +59,7 @@ class _Yolo(Network):
         return self.unit(self.join(*pools), 256)
 
     def attention(self, x: Tensor) -> Tensor:
-        heads = self.op("Reshape", self.conv(x, 256), [1, 2, 128, -1])
+        heads = self.op("Reshape", self.conv(x, 256), [0, 2, 128, -1])
         query, key, value = self.split(heads, [32, 32, 64], axis=2)
         scores = self.op("MatMul", self.op("Transpose", query, perm=[0, 1, 3, 2]), key)
         weights = self.op("Softmax", self.op("Mul", scores, 32**-0.5), axis=-1)
@@ -98,7 +104,7 @@ class _Yolo(Network):
         return self.conv(x, _CLASSES, spread=1)
 
     def by_anchor(self, maps: list[Tensor]) -> Tensor:
-        return self.join(*(self.op("Reshape", x, [1, x.shape[1], -1]) for x in maps), axis=2)
+        return self.join(*(self.op("Reshape", x, [0, x.shape[1], -1]) for x in maps), axis=2)
 
     def detections(self, levels: list[Tensor]) -> Tensor:
         masks = self.by_anchor([self.regression(x, _MASKS) for x in levels])
@@ -107,10 +113,10 @@ class _Yolo(Network):
         return self.join(self.boxes(bins, levels), self.op("Sigmoid", logits), masks)
 
     def boxes(self, bins: Tensor, levels: list[Tensor]) -> Tensor:
-        sides = self.op("Transpose", self.op("Reshape", bins, [1, 4, _BINS, -1]), perm=[0, 2, 1, 3])
+        sides = self.op("Transpose", self.op("Reshape", bins, [0, 4, _BINS, -1]), perm=[0, 2, 1, 3])
         values = np.arange(_BINS, dtype=np.float32).reshape(1, _BINS, 1, 1)
         expected = self.op("Conv", self.op("Softmax", sides, axis=1), values)
-        before, after = self.split(self.op("Reshape", expected, [1, 4, -1]), [2, 2])
+        before, after = self.split(self.op("Reshape", expected, [0, 4, -1]), [2, 2])
         grids = [np.indices(x.shape[2:], np.float32)[::-1].reshape(2, -1) + 0.5 for x in levels]
         anchors = np.concatenate(grids, axis=1)[None]
         strides = np.repeat(np.array(_STRIDES, np.float32), [grid.shape[1] for grid in grids])[None]

@@ -19,6 +19,7 @@ for _command in (
     artifacts.verify,
     artifacts.bench,
     models.simplify,
+    artifacts.bundle,
     machine.doctor,
 ):
     app.command()(_command)

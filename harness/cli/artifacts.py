@@ -7,9 +7,11 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from harness.cli import flags, reports
-from harness.cli.terminal import command, say
+from harness.cli import flags
+from harness.cli.terminal import command
 from harness.journal import log
+from harness.printing import reports
+from harness.printing.text import say
 
 
 def run(
@@ -57,9 +59,10 @@ def verify(
         from harness import api
         from harness.artifact import Artifact
         from harness.evaluate.reference import Reference
+        from harness.evaluate.results import proof_of
         from harness.evaluate.runner import Runner
         from harness.evaluate.tolerance import Tolerance
-        from harness.evaluate.verify import proof_of, verify
+        from harness.evaluate.verify import verify
 
         opened, samples = Artifact.open(artifact), flags.read_samples(inputs)
         reference = Reference.of(opened, model)
@@ -90,3 +93,23 @@ def bench(
         for warning in result.warnings:
             log.warning(warning)
         show(asdict(result), lambda: reports.benchmark(result))
+
+
+def bundle(
+    artifact: flags.ArtifactPath,
+    output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="The bundle.")],
+    python: Annotated[
+        str | None, Option(metavar="3.12", help="The Python that will run it. Default: this one.")
+    ] = None,
+    inputs: flags.Samples = None,
+    model: flags.SourceModel = None,
+    as_json: flags.Json = False,
+    verbose: flags.Verbose = False,
+) -> None:
+    """Pack an artifact to run, verify and bench where only numpy is installed."""
+    with command(as_json, verbose) as show:
+        from harness.bundle.write import write_bundle
+
+        size = write_bundle(artifact, output, python, flags.read_samples(inputs), model)
+        message = f"Wrote {output} ({size / 1e6:.1f} MB). Try: python {output} verify"
+        show({"bundle": str(output), "bytes": size}, lambda: say(message))

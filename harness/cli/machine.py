@@ -2,8 +2,9 @@
 
 from dataclasses import asdict
 
-from harness.cli import flags, reports
+from harness.cli import flags
 from harness.cli.terminal import command
+from harness.printing import reports
 
 
 def doctor(as_json: flags.Json = False, verbose: flags.Verbose = False) -> None:

@@ -7,9 +7,10 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from harness.cli import flags, reports
+from harness.cli import flags
 from harness.cli.terminal import command
 from harness.journal import log
+from harness.printing import reports
 
 
 def compile(

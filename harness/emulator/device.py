@@ -3,14 +3,20 @@
 import ctypes
 
 from harness.artifact import Artifact, KernelSpec, RegionSpec
-from harness.emulator.engine import StandInContext
 from harness.emulator.host_build import host_kernels, stand_in_libraries
 from harness.errors import EmulationError
 from harness.machine import find_gpu
 from harness.runtime.device import Device
 from harness.trt.engine import Engine
 
-_COUNTERS = ("kernel_launches", "graph_launches", "captures", "allocations", "synchronisations")
+_COUNTERS = (
+    "kernel_launches",
+    "graph_launches",
+    "captures",
+    "allocations",
+    "synchronisations",
+    "longest_path",
+)
 
 
 class EmulatedDevice(Device):
@@ -32,6 +38,8 @@ class EmulatedDevice(Device):
         return bytes(host_kernels((artifact.folder / kernels.source).read_text())) + b"\0"
 
     def engine(self, artifact: Artifact, region: RegionSpec) -> Engine:
+        from harness.emulator.engine import StandInContext  # Only engines need ONNX Runtime.
+
         context = StandInContext(artifact.folder / region.onnx, region, self.library)
         return Engine(context, [*region.inputs, *region.outputs])
 

@@ -15,6 +15,7 @@ import numpy as np
 
 from harness.artifact import Artifact
 from harness.emulator.channel import receive, send
+from harness.emulator.host_build import sanitiser_environment
 from harness.errors import EmulationError, InputError, MachineError
 from harness.journal import log
 from harness.runtime.feeds import require_on_host
@@ -24,6 +25,7 @@ _SIGNALS = {
     signal.SIGILL: "a kernel that uses a misaligned address",
     signal.SIGTRAP: "a kernel that uses a misaligned address",
     signal.SIGSEGV: "a kernel that reaches outside its memory",
+    signal.SIGABRT: "a fault, which is described above",
     signal.SIGFPE: "a kernel that divides an integer by zero",
 }
 
@@ -42,7 +44,9 @@ class EmulatedExecutor:
                 stdin=subprocess.DEVNULL,
                 stdout=2,
                 pass_fds=[descriptor],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+                env=os.environ
+                | sanitiser_environment()
+                | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
             )
         self._stop = weakref.finalize(self, _stop, self._process, self._channel)
         self.statistics: dict[str, int] = {}

@@ -1,13 +1,14 @@
 """Compiling the stand-in CUDA library, and an artifact's kernels, for the host."""
 
 import hashlib
+import os
 import re
 import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
 from harness.artifact import staged_file
-from harness.errors import EmulationError
+from harness.errors import EmulationError, MachineError
 from harness.journal import log
 from harness.machine import cache_folder, cpu_features
 from harness.toolchain import cuda_include_folder, cxx
@@ -15,6 +16,21 @@ from harness.toolchain import cuda_include_folder, cxx
 _NATIVE = Path(__file__).parent / "native"
 _COMMON = ("-std=c++17", "-shared", "-fPIC", "-w")
 _KERNEL = re.compile(r"__global__ void (?:__launch_bounds__\([^)]*\) )?(\w+)\(")
+
+
+def _is_sanitising() -> bool:
+    return os.environ.get("HARNESS_SANITIZE") == "1"
+
+
+def sanitiser_environment() -> dict[str, str]:
+    """What a process needs from its start, to run kernels that were built for AddressSanitizer."""
+    if not _is_sanitising():
+        return {}
+    asks = ([cxx(), f"-print-file-name={name}"] for name in ("libasan.so", "libstdc++.so"))
+    libraries = [subprocess.check_output(ask, text=True).strip() for ask in asks]
+    if not Path(libraries[0]).is_file():
+        raise MachineError("HARNESS_SANITIZE needs g++ with its libasan.")
+    return {"LD_PRELOAD": " ".join(libraries), "ASAN_OPTIONS": "detect_leaks=0:abort_on_error=1"}
 
 
 def stand_in_libraries() -> tuple[Path, Path]:
@@ -36,6 +52,8 @@ def host_kernels(source: str) -> Path:
         *("-fno-semantic-interposition", "-fcf-protection=none"),
         # A GPU faults on a misaligned access. The host would let it pass.
         *("-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"),
+        # Fibers change stacks behind AddressSanitizer's back, so it watches all else.
+        *(("-fsanitize=address", "--param=asan-stack=0", "-O1") if _is_sanitising() else ()),
         *(f"-I{_NATIVE / 'include'}", _NATIVE / "switch.S", "-x", "c++", "-"),
     ]
     return _compiled(

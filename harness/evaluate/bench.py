@@ -1,41 +1,20 @@
 """Verifying artifacts, and then timing them beside their peers."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 
 from harness.artifact import Artifact
 from harness.errors import CheckError, HarnessError, InputError, MachineError
-from harness.evaluate.peers import Skipped, can_only_use_the_cpu, open_peers
+from harness.evaluate.peers import can_only_use_the_cpu, open_peers
 from harness.evaluate.reference import Reference
+from harness.evaluate.results import Benchmark, Skipped, Verification, conclude
 from harness.evaluate.runner import Runner
-from harness.evaluate.timing import NOISY_VARIATION, Timing, time_runners
+from harness.evaluate.timing import time_runners
 from harness.evaluate.tolerance import Tolerance
-from harness.evaluate.verify import Verification, verify
+from harness.evaluate.verify import verify
 from harness.machine import SWAP_ONNXRUNTIME, cpu_name, find_gpu, usable_threads
 from harness.options import Feeds
 from harness.runtime.loading import open_executor
 from harness.runtime.session import Session
-
-
-@dataclass(frozen=True)
-class Ratio:
-    """Median latencies: below 1, the artifact is the faster. `gpu_ratio` leaves transfers out."""
-
-    artifact: str
-    peer: str
-    ratio: float
-    gpu_ratio: float | None
-
-
-@dataclass
-class Benchmark:
-    cpu: str
-    gpu: str | None
-    threads: int
-    timings: list[Timing] = field(default_factory=list)
-    ratios: list[Ratio] = field(default_factory=list)
-    skipped: list[Skipped] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
 
 
 def bench(
@@ -79,7 +58,7 @@ def bench(
     if gpu and can_only_use_the_cpu():
         result.warnings.append(f"ONNX Runtime can only use the CPU here. Run: {SWAP_ONNXRUNTIME}")
     result.timings = time_runners([(runner, feeds) for runner in (*ours, *peers.values())], seconds)
-    _conclude(result, len(ours))
+    conclude(result, len(ours))
     return result
 
 
@@ -109,18 +88,3 @@ def _fault(outcome: Verification) -> str:
     return next(
         f"in '{output.name}', {output.note}" for output in outcome.outputs if not output.passed
     )
-
-
-def _conclude(result: Benchmark, artifact_count: int) -> None:
-    for ours in result.timings[:artifact_count]:
-        for peer in result.timings[artifact_count:]:
-            on_gpu = ours.gpu.median / peer.gpu.median if ours.gpu and peer.gpu else None
-            whole = ours.latency.median / peer.latency.median
-            result.ratios.append(Ratio(ours.name, peer.name, whole, on_gpu))
-    for timing in result.timings:
-        if (variation := (timing.gpu or timing.latency).variation) > NOISY_VARIATION:
-            result.warnings.append(
-                f"The times of {timing.name} vary by {variation:.1%}. Quiet the machine, or fix "
-                "its clocks, before you trust small differences."
-            )
-    result.warnings = list(dict.fromkeys(result.warnings))

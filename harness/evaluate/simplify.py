@@ -6,8 +6,9 @@ from pathlib import Path
 from harness.artifact import TensorSpec, staged_file
 from harness.errors import InputError
 from harness.evaluate.reference import Reference
+from harness.evaluate.results import Verification
 from harness.evaluate.tolerance import Tolerance
-from harness.evaluate.verify import Verification, verify
+from harness.evaluate.verify import verify
 from harness.graph import source
 from harness.graph.analysis.samples import checked_samples
 from harness.graph.edit import constant_of, spec_of

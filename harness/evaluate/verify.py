@@ -1,37 +1,16 @@
 """Checking a runner against the original model, and saying what that proves."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
-from harness.artifact import Manifest
 from harness.evaluate.compare import Comparison, compare
 from harness.evaluate.reference import Reference
+from harness.evaluate.results import Verification
 from harness.evaluate.runner import Runner
 from harness.evaluate.tolerance import Tolerance
 from harness.journal import log
 from harness.options import Feeds
-
-
-@dataclass(frozen=True)
-class Verification:
-    """`outputs` holds each output's worst comparison over the samples."""
-
-    passed: bool
-    samples: int
-    outputs: list[Comparison]
-    warnings: list[str]
-
-
-def proof_of(manifest: Manifest, emulated: bool) -> list[str]:
-    """The levels that a passing run reaches."""
-    if manifest.target == "cpu":
-        return ["run on the CPU"]
-    if not emulated:
-        return ["run on a GPU"]
-    is_built = manifest.regions and all(region.engine for region in manifest.regions)
-    return ["emulated", "engine built"] if is_built else ["emulated"]
 
 
 def verify(

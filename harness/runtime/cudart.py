@@ -8,6 +8,7 @@ from harness.errors import MachineError
 
 TO_DEVICE, TO_HOST, ON_DEVICE = 1, 2, 3
 NON_BLOCKING, CAPTURE_THIS_THREAD = 1, 1
+_CAPTURING, _REPLACE = 1, 1
 _SIGNATURES: dict[str, list[Any]] = {
     "SetDevice": [c_int],
     "GetLastError": [],
@@ -20,6 +21,8 @@ _SIGNATURES: dict[str, list[Any]] = {
     "StreamDestroy": [c_void_p],
     "StreamBeginCapture": [c_void_p, c_int],
     "StreamEndCapture": [c_void_p, c_void_p],
+    "StreamGetCaptureInfo": [c_void_p] * 7,
+    "StreamUpdateCaptureDependencies": [c_void_p, c_void_p, c_void_p, c_size_t, c_uint],
     "GraphInstantiate": [c_void_p, c_void_p, c_ulonglong],
     "GraphLaunch": [c_void_p, c_void_p],
     "GraphDestroy": [c_void_p],
@@ -61,6 +64,17 @@ class Cudart:
         graph = c_void_p()
         self.call("StreamEndCapture", stream, byref(graph))
         return graph.value or 0
+
+    def capture_frontier(self, stream: int) -> list[int] | None:
+        """The graph's nodes that the stream's next work will follow; None outside a capture."""
+        status, nodes, count = c_int(), ctypes.POINTER(c_void_p)(), c_size_t()
+        results = byref(status), None, None, byref(nodes), None, byref(count)
+        self.call("StreamGetCaptureInfo", stream, *results)
+        return [nodes[n] for n in range(count.value)] if status.value == _CAPTURING else None
+
+    def set_capture_frontier(self, stream: int, nodes: list[int]) -> None:
+        array = (c_void_p * len(nodes))(*nodes)
+        self.call("StreamUpdateCaptureDependencies", stream, array, None, len(nodes), _REPLACE)
 
     def milliseconds_between(self, start: int, stop: int) -> float:
         elapsed = c_float()

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from harness.artifact import SYNCHRONISE, Artifact
+from harness.artifact import FOLLOWS, SYNCHRONISE, Artifact
+from harness.runtime.branches import Branches
 from harness.runtime.device import Device
 from harness.runtime.replay import Replay
 from harness.runtime.vm import CUDA, VirtualMachine, require_runnable
@@ -20,6 +21,7 @@ def open_on_gpu(artifact: Artifact, device: Device) -> Replay:
         for region in manifest.regions
     }
     functions[SYNCHRONISE] = partial(device.cuda.call, "StreamSynchronize", replay.stream)
+    functions[FOLLOWS] = Branches(device.cuda, replay.stream)
     if manifest.kernels:
         image = device.kernel_image(artifact, manifest.kernels)
         functions["tvm_callback_cuda_compile"] = lambda *source: image

@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import importlib.util
 import os
 import platform
 import shutil
@@ -18,7 +17,7 @@ import tvm_ffi
 
 from harness.artifact import LIBRARY, Artifact
 from harness.errors import InputError, MachineError
-from harness.machine import PINNED, cache_folder, cpu_features, require_pinned_tvm
+from harness.machine import PINNED, cache_folder, cpu_features, package_folder, require_pinned_tvm
 
 CPU, CUDA = 1, 2  # DLPack's device types.
 _OWN_MEMORY = 1  # TVM's naive allocator: what a session frees goes back to the system.
@@ -28,10 +27,8 @@ _registry_lock = threading.Lock()
 @functools.cache
 def load_library(name: str) -> None:
     require_pinned_tvm()
-    spec = importlib.util.find_spec("tvm")
-    assert spec is not None and spec.origin is not None
     try:
-        ctypes.CDLL(str(Path(spec.origin).parent / "lib" / name), ctypes.RTLD_GLOBAL)
+        ctypes.CDLL(str(package_folder("tvm") / "lib" / name), ctypes.RTLD_GLOBAL)
     except OSError as error:
         raise MachineError(f"Cannot load TVM's {name}: {error}") from error
 

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from harness.artifact import Artifact
 from harness.emulator.device import EmulatedDevice
 from harness.emulator.engine import StandInContext
-from harness.evaluate.peers import engine_runner
+from harness.evaluate.gpu_peers import engine_runner
 from harness.runtime.gpu import open_on_gpu
 from harness.runtime.replay import Replay
 from harness.runtime.session import Session

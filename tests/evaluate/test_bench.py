@@ -4,7 +4,7 @@ import pytest
 import harness
 from harness import CheckError, InputError, MachineError
 from harness.artifact import Artifact
-from harness.evaluate import bench, peers, timing
+from harness.evaluate import bench, gpu_peers, peers, timing
 from harness.evaluate.reference import Reference
 from harness.evaluate.runner import Runner
 from harness.machine import Gpu
@@ -44,7 +44,7 @@ def test_artifacts_of_different_work_are_not_compared(cpu_artifact, small_model,
 
 @pytest.mark.skipif(not peers.can_only_use_the_cpu(), reason="onnxruntime-gpu is installed")
 def test_on_a_gpu_a_cpu_only_onnxruntime_is_warned_of(cpu_artifact, monkeypatch):
-    for module in (bench, peers):
+    for module in (bench, gpu_peers):
         monkeypatch.setattr(module, "find_gpu", lambda: Gpu("mock", 89, 13))
     result = bench.bench([cpu_artifact], seconds=0.01)
     assert any("can only use the CPU" in warning for warning in result.warnings)
@@ -54,10 +54,10 @@ def test_on_a_gpu_a_cpu_only_onnxruntime_is_warned_of(cpu_artifact, monkeypatch)
 def test_a_provider_that_fell_back_is_caught(cpu_artifact):
     session = Reference.of(Artifact.open(cpu_artifact)).open()
     with pytest.raises(MachineError, match="fall back to CPUExecutionProvider"):
-        peers.require_active(session, "CUDAExecutionProvider")
+        gpu_peers.require_active(session, "CUDAExecutionProvider")
 
 
 def test_the_timer_for_providers_runs_the_bound_inputs(cpu_artifact):
     session = Reference.of(Artifact.open(cpu_artifact)).open()
     last = {"feeds": {"x": np.zeros((1, 3, 8, 8), np.float32)}}
-    assert peers._bound_timer(session, last, "cpu")() > 0
+    assert gpu_peers._bound_timer(session, last, "cpu")() > 0

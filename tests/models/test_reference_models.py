@@ -8,7 +8,7 @@ import harness
 from harness.graph.analysis.cost import macs
 from harness.graph.edit import operands
 from models.yolo11 import yolo11n_seg
-from tests.support import check_build, expected, prepared, save, shared_model
+from tests.support import check_build, cli_json, expected, prepared, save, shared_model
 
 
 def noise(size=640):
@@ -56,6 +56,36 @@ def test_fp32_is_one_engine(segmenter, tmp_path):
 def test_fp16_is_one_engine(segmenter, tmp_path):
     report = harness.compile(segmenter, "trt", tmp_path / "out", precision="fp16")
     assert_whole(report)
+    assert_fp16_is_close(report, segmenter)
+
+
+def test_native_fp16_has_few_launches_on_tensor_cores(seeded, tmp_path):
+    report = harness.compile(seeded, "cuda", tmp_path / "out", precision="fp16", arch="sm_90")
+    kernels = report.kernels
+    assert kernels.launches <= 115 and kernels.tensor_core_flops_share >= 0.95
+    assert kernels.spilled_bytes == 0
+    assert_fp16_is_close(report, seeded)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("name", ["yolo11n", "yolo-nas-s", "moe-dense", "MiniLM"])
+def test_native_cuda_on_other_networks(name, precision, tmp_path):
+    if name == "MiniLM":
+        model = "hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx"
+        flags = [f"--shape={x}:1x32" for x in ("input_ids", "attention_mask", "token_type_ids")]
+    else:
+        model, flags = (
+            shared_model(name, tmp_path),
+            ["--shape=images:1x3x160x224"] * (name == "yolo11n"),
+        )
+    cli_json(
+        "compile", model, "--target=cuda", "--precision", precision, "-o", tmp_path / "out", *flags
+    )
+    assert cli_json("verify", tmp_path / "out", "--emulate")["passed"]
+
+
+def assert_fp16_is_close(report, segmenter):
     with harness.load(report, emulate=True) as session:
         for feeds in noise():
             pairs = zip(session.run(None, feeds), expected(segmenter, feeds), strict=True)

@@ -32,6 +32,7 @@ class Launch:
     kernel: str
     blocks: int
     threads: int
+    weights: View | None = None
 
 
 def problem_of(layers: Sequence[Layer]) -> Problem | None:
@@ -86,7 +87,7 @@ def product_launches(
         width = widest(min(_VECTOR, tile.columns), problem.columns)
         operands = C_TYPES[problem.dtype], left, right, template("Tile", *tile.numbers)
         kernel = template("Gemm", *operands, outputs, width, is_planar)
-        return Launch(writer, kernel, tile.blocks(problem), tile.threads)
+        return Launch(writer, kernel, tile.blocks(problem), tile.threads, b)
 
     return list(map(launch, tiles))
 
@@ -119,7 +120,7 @@ def plain_launch(layers: Sequence[Layer]) -> Launch:
         window = slides(core.window, core.x)
         compute = template("Pool", source, *window, core.is_max, core.counts_padding)
     kernel = template("PerElement", compute, *outputs, rows, width)
-    return Launch(writer, kernel, math.ceil(rows * channels / width / _THREADS), _THREADS)
+    return Launch(writer, kernel, math.ceil(rows * channels / width / _THREADS), _THREADS, *weights)
 
 
 def _pool_chain(

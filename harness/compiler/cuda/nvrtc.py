@@ -46,7 +46,7 @@ def compile_source(source: str, capability: int) -> Compiled:
     """Without fast math, which TVM's own NVRTC path always turns on."""
     nvrtc, include = _nvrtc(), cuda_include_folder()
     flags = [f"--gpu-architecture=sm_{capability}", "--std=c++17", "--ptxas-options=-v"]
-    flags += [f"-I{include}", f"-I{include / 'cccl'}"]
+    flags += ["--split-compile=0", f"-I{include}", f"-I{include / 'cccl'}"]
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernels.cu", 0, [], [])
 
     def fetch(kind: str) -> bytes:

@@ -1,5 +1,6 @@
 """Kernels for whatever no layer took: TVM's own definitions, fused by TVM's own passes."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -9,12 +10,14 @@ from tvm.ir import IRModule
 from tvm.relax import op as R
 
 from harness.compiler.dataflow import (
+    Binding,
     Emitter,
     Expr,
     constant,
     dtype_of,
     ints,
     leaves,
+    op_name,
     rewrite_blocks,
     shape_of,
     substituted,
@@ -23,6 +26,7 @@ from harness.compiler.dataflow import (
 from harness.compiler.lowering.operators import replacing
 from harness.compiler.lowering.scans import cumulative_sum, top_k
 
+_LONE_RESHAPE = re.compile(r"reshape\d*")
 _ACCUMULATING = "matmul einsum nn.conv2d nn.conv3d nn.avg_pool2d nn.avg_pool3d".split()
 
 
@@ -41,10 +45,27 @@ def fuse_the_rest(module: IRModule, on_gpu: bool) -> IRModule:
         relax.transform.AnnotateTIROpPattern(),
         relax.transform.FuseOps(),
         relax.transform.FuseTIR(),
+        _reshapes_as_views,
         relax.transform.DeadCodeElimination(),
     ):
         module = step(module)
     return module
+
+
+def _reshapes_as_views(module: IRModule) -> IRModule:
+    """A reshape that fused with nothing needs no kernel. TVM's own pass trips on ours."""
+
+    def rewrite(bindings: list[Binding], read_later: set[Expr], emitter: Emitter) -> None:
+        for binding in bindings:
+            call = binding.value
+            if op_name(call) == "relax.call_tir" and _LONE_RESHAPE.fullmatch(
+                call.args[0].name_hint
+            ):
+                emitter.bind(binding.var, R.reshape(call.args[1][0], call.ty.shape))
+            else:
+                emitter.bindings.append(binding)
+
+    return rewrite_blocks(module, rewrite)
 
 
 def _accumulated_in_float32(emitter: Emitter, call: Expr) -> Expr | None:

@@ -16,16 +16,20 @@ from harness.compiler.dataflow import (
     op_name,
     sequence,
 )
+from harness.compiler.lowering.branches import is_straight, plan_branches
 
 
 def plan_memory(module: IRModule, on_gpu: bool) -> IRModule:
     passes = relax.transform
-    for step in (
-        passes.ToNonDataflow(),
-        passes.RemovePurityChecking(),
+    in_program_order = (
         passes.CallTIRRewrite(),
         passes.StaticPlanBlockMemory(),
         passes.LowerAllocTensor(),
+    )
+    for step in (
+        passes.ToNonDataflow(),
+        passes.RemovePurityChecking(),
+        *([plan_branches] if on_gpu and is_straight(module) else in_program_order),
         lambda module: _lift_allocations(module, on_gpu),
         passes.LowerRuntimeBuiltin(),
         passes.ComputePrimValue(),

@@ -82,4 +82,9 @@ def _for_gpu() -> list[Any]:
 
 
 def _to_calls() -> list[Any]:
-    return [tirx.transform.SplitHostDevice(), tirx.transform.MakePackedAPI()]
+    # The session checks the inputs. Checking again in each kernel doubles LLVM's work.
+    return [
+        tirx.transform.SplitHostDevice(),
+        tirx.transform.MakePackedAPI(),
+        tirx.transform.SkipAssert(),
+    ]

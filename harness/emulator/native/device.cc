@@ -1,5 +1,6 @@
 #include "device.h"
 
+#include <dlfcn.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -12,6 +13,12 @@ namespace {
 
 constexpr size_t kAlignment = 256;
 thread_local int captures_on_this_thread = 0;
+
+// With AddressSanitizer loaded, the padding behind an allocation is out of bounds too.
+using Marker = void (*)(const void*, size_t);
+const auto poison = reinterpret_cast<Marker>(dlsym(RTLD_DEFAULT, "__asan_poison_memory_region"));
+const auto unpoison =
+    reinterpret_cast<Marker>(dlsym(RTLD_DEFAULT, "__asan_unpoison_memory_region"));
 
 size_t round_up(size_t size, size_t unit) { return (size + unit - 1) / unit * unit; }
 
@@ -50,6 +57,7 @@ void* Device::allocate(size_t size, bool is_on_device) {
   mprotect(static_cast<char*>(pages) + mapping.page, mapping.usable, PROT_READ | PROT_WRITE);
   char* address = static_cast<char*>(pages) + mapping.offset();
   std::memset(address, 0xff, size);  // NaN in every float type.
+  if (poison) poison(address + size, mapping.used - size);
   allocations_[address] = {size, is_on_device};
   ++statistics.allocations;
   return address;
@@ -61,6 +69,7 @@ void Device::release(void* address) {
   if (found == allocations_.end()) return fail("a release of memory that is not allocated");
   finish_everything();
   const Mapping mapping(found->second.size);
+  if (unpoison) unpoison(address, mapping.used);
   munmap(static_cast<char*>(address) - mapping.offset(), mapping.total());
   allocations_.erase(found);
 }
@@ -150,6 +159,13 @@ Graph* Device::end_capture(Stream& stream) {
   }
   for (Stream* member : streams_) {
     if (member->capture == capture) *member = Stream{};
+  }
+  std::vector<long> depths;
+  for (const auto& node : capture->graph) {
+    long depth = 1;
+    for (size_t earlier : node.prerequisites) depth = std::max(depth, depths[earlier] + 1);
+    depths.push_back(depth);
+    statistics.longest_path = std::max(statistics.longest_path, depth);
   }
   --captures_on_this_thread;
   ++statistics.captures;

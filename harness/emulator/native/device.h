@@ -47,7 +47,7 @@ struct Allocation {
 };
 
 struct Statistics {
-  long kernel_launches, graph_launches, captures, allocations, synchronisations;
+  long kernel_launches, graph_launches, captures, allocations, synchronisations, longest_path;
 };
 
 class Device {

@@ -149,6 +149,35 @@ cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* 
                                               : cudaStreamCaptureStatusNone;
   });
 }
+// A node's handle is its position in the graph, plus one.
+cudaError_t cudaStreamGetCaptureInfo(cudaStream_t handle, cudaStreamCaptureStatus* status,
+                                     unsigned long long*, cudaGraph_t*,
+                                     const cudaGraphNode_t** nodes, const cudaGraphEdgeData**,
+                                     size_t* count) {
+  static thread_local std::vector<cudaGraphNode_t> frontier;
+  return checked([&] {
+    cudaStreamIsCapturing(handle, status);
+    frontier.clear();
+    for (const auto& task : device().stream(handle).tail) {
+      frontier.push_back(reinterpret_cast<cudaGraphNode_t>(task->captured_as + 1));
+    }
+    *nodes = frontier.data();
+    *count = frontier.size();
+  });
+}
+cudaError_t cudaStreamUpdateCaptureDependencies(cudaStream_t handle, cudaGraphNode_t* nodes,
+                                                const cudaGraphEdgeData*, size_t count,
+                                                unsigned flags) {
+  return checked([&] {
+    auto& stream = device().stream(handle);
+    if (!stream.capture) return device().fail("new dependencies outside a capture");
+    if (flags == cudaStreamSetCaptureDependencies) stream.tail.clear();
+    for (size_t index = 0; index < count; ++index) {
+      stream.tail.push_back(std::make_shared<emulator::Task>());
+      stream.tail.back()->captured_as = reinterpret_cast<size_t>(nodes[index]) - 1;
+    }
+  });
+}
 cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
   return checked([&] {
     *graph = reinterpret_cast<cudaGraph_t>(device().end_capture(device().stream(stream)));

@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from harness.cli.terminal import say, table
 from harness.journal import Finding, log
+from harness.printing.text import say, table
 
 if TYPE_CHECKING:
     from harness.doctor import Diagnosis
-    from harness.evaluate.bench import Benchmark
+    from harness.evaluate.results import Benchmark, Verification
     from harness.evaluate.simplify import Simplified
-    from harness.evaluate.verify import Verification
     from harness.report import BuildReport
 
 _MOST_OF_A_KIND, _MOST_ROWS = 5, 20

@@ -1,0 +1,46 @@
+"""python -m benchmarks.gpu pack DIR, then python DIR on the GPU, then ... keep RESULTS.json"""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from benchmarks.gpu.pack import write_pack
+from harness.compiler.cuda.tiles import Tile
+from harness.compiler.cuda.tuning import SHIPPED, keep_records
+
+app = typer.Typer(add_completion=False)
+
+
+@app.command()
+def pack(
+    folder: Path,
+    models: Annotated[
+        list[Path] | None, typer.Argument(help="Default: YOLO11n-seg, batch 1 and 8.")
+    ] = None,
+    arch: str = "sm_90",
+    precision: str = "fp16",
+    python: str | None = None,
+    candidates: Annotated[int, typer.Option(help="Tiles to try for each product.")] = 4,
+) -> None:
+    """Pack all that a GPU machine needs."""
+    size = write_pack(folder, models or [], arch, precision, python, candidates)
+    print(f"Wrote {folder} ({size / 1e6:.1f} MB). On the GPU, run: python {folder.name}")
+
+
+@app.command()
+def keep(results: Path, folder: Path = SHIPPED) -> None:
+    """Keep the fastest correct tile of each shape, for later builds."""
+    data = json.loads(results.read_bytes())
+    if data["emulated"]:
+        raise typer.BadParameter("these results are emulated, and hold no times")
+    timed = [row for row in data["kernels"] if row["tile"] and row["passed"]]
+    slowest_first = sorted(timed, key=lambda row: -row["microseconds"])
+    winners = {row["shape"]: Tile(*row["tile"]) for row in slowest_first}
+    print(
+        f"Kept {len(winners)} tiles in {keep_records(folder, data['arch'], data['gpu'], winners)}"
+    )
+
+
+app()

@@ -1,0 +1,101 @@
+"""Writing the folder that goes to the GPU machine."""
+
+import json
+import shutil
+import tarfile
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+import harness
+from benchmarks.gpu.cases import write_cases
+from benchmarks.gpu.probes import probe, seeded
+from harness.arrays import write_arrays
+from harness.artifact import Artifact, staged_folder
+from harness.bundle import contents
+from harness.bundle.libraries import install_runtime
+from harness.evaluate.peers import static_model
+from harness.evaluate.reference import Reference
+from harness.evaluate.tolerance import Tolerance
+from harness.options import compute_capability
+from models.yolo11 import yolo11n_seg
+
+_RUNS_THERE = ("__init__", "measure", "kernels", "probes", "torch_peer")
+_PROBES = 20_000
+
+
+def write_pack(
+    output: Path,
+    models: Sequence[Path],
+    arch: str,
+    precision: str,
+    python: str | None,
+    candidates: int,
+) -> int:
+    """Returns its size in bytes."""
+    with (
+        staged_folder(output, contents.require_replaceable) as folder,
+        tempfile.TemporaryDirectory() as scratch,
+    ):
+        payload = Path(scratch, "payload")
+        payload.mkdir()
+        models = models or [_seeded_model(batch, Path(scratch)) for batch in (1, 8)]
+        plan = {
+            "arch": arch,
+            "models": [_add_model(path, arch, precision, payload) for path in models],
+            "cases": write_cases(models, precision, compute_capability(arch), candidates, payload),
+        }
+        (payload / "plan.json").write_text(json.dumps(plan))
+        # A window this wide stores the weights once, however many files hold them.
+        with tarfile.open(folder / "payload.tar.xz", "w:xz", preset=8) as archive:
+            archive.add(payload, ".")
+        install_runtime(folder, python, "benchmarks.gpu.measure")
+        scripts = folder / "lib" / "benchmarks" / "gpu"
+        scripts.mkdir(parents=True)
+        (scripts.parent / "__init__.py").touch()
+        for name in _RUNS_THERE:
+            shutil.copy(Path(__file__).with_name(f"{name}.py"), scripts)
+        contents.write_index(folder)
+        return sum((folder / name).stat().st_size for name in contents.files_in(folder))
+
+
+def _seeded_model(batch: int, folder: Path) -> Path:
+    onnx.save(yolo11n_seg(batch=batch), path := folder / f"yolo11n-seg-batch{batch}.onnx")
+    return path
+
+
+def _add_model(path: Path, arch: str, precision: str, payload: Path) -> dict[str, Any]:
+    folder = payload / path.stem
+    artifact = Artifact.open(
+        harness.compile(path, "cuda", folder / "artifact", arch=arch, precision=precision)
+    )
+    reference, manifest = Reference.of(artifact), artifact.manifest
+    feeds = {s.name: np.abs(seeded(s.shape, s.dtype, n)) for n, s in enumerate(manifest.inputs)}
+    probes = []
+    for index, result in enumerate(reference.runner().run(feeds)):
+        places = np.random.default_rng(index).integers(result.size, size=min(_PROBES, result.size))
+        allowed = Tolerance(precision).allowed(result).ravel()
+        probes.append(probe(index, places, result.ravel()[places], allowed[places]))
+    static = static_model(reference, manifest)
+    (folder / "static.onnx").write_bytes(static)
+    graph = onnx.load_from_string(static).graph
+    write_arrays(
+        folder / "weights.npz", {w.name: onnx.numpy_helper.to_array(w) for w in graph.initializer}
+    )
+    return {"name": path.stem, "probes": probes, "nodes": list(map(_plain_node, graph.node))}
+
+
+def _plain_node(node: onnx.NodeProto) -> dict[str, Any]:
+    """For PyTorch, on a machine that cannot read ONNX."""
+    values = {item.name: onnx.helper.get_attribute_value(item) for item in node.attribute}
+    settings = {key: v.decode() if isinstance(v, bytes) else v for key, v in values.items()}
+    return {
+        "op": node.op_type,
+        "inputs": [*node.input],
+        "outputs": [*node.output],
+        "settings": settings,
+    }

@@ -1,0 +1,113 @@
+"""`python BUNDLE run|verify|bench`, with the standard library and numpy alone."""
+
+import argparse
+import json
+import sys
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from harness.api import load
+from harness.arrays import read_arrays, write_arrays
+from harness.artifact import staged_file
+from harness.bundle import contents
+from harness.errors import CheckError, HarnessError, InputError
+from harness.evaluate.compare import compare
+from harness.evaluate.results import Benchmark, Verification, conclude, proof_of
+from harness.evaluate.runner import Runner
+from harness.evaluate.timing import time_runners
+from harness.evaluate.tolerance import Tolerance
+from harness.machine import cpu_name, find_gpu, usable_threads
+from harness.printing import reports
+from harness.printing.text import printable, say
+from harness.runtime.session import Session
+
+Outcome = tuple[dict[str, Any], Callable[[], None]]
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description="A compiled model with its runtime.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    run = commands.add_parser("run", help="Run the model once.")
+    run.add_argument("--inputs", type=Path, metavar="IN.npz", help="Default: the bundle's sample.")
+    run.add_argument("-o", "--output", type=Path, metavar="OUT.npz", default=Path("results.npz"))
+    verify = commands.add_parser("verify", help="Compare with the bundle's reference outputs.")
+    verify.add_argument("--atol", type=float)
+    verify.add_argument("--rtol", type=float)
+    bench = commands.add_parser("bench", help="Verify, and then time the model.")
+    bench.add_argument("--duration", type=float, default=3.0, metavar="SECONDS")
+    bench.set_defaults(emulate=False, atol=None, rtol=None)
+    for command in (run, verify):
+        command.add_argument("--emulate", action="store_true", help="Needs g++ and CUDA's headers.")
+    for command in (run, verify, bench):
+        command.add_argument("--threads", type=int)
+        command.add_argument("--json", action="store_true")
+    return parser
+
+
+def _outputs(session: Session, inputs: Path) -> dict[str, Any]:
+    names = [spec.name for spec in session.get_outputs()]
+    return dict(zip(names, session.run(None, read_arrays(inputs)), strict=True))
+
+
+def _run(folder: Path, session: Session, flags: argparse.Namespace) -> Outcome:
+    inputs = flags.inputs or folder / contents.INPUTS
+    if flags.output.resolve() in (
+        inputs.resolve(),
+        folder / contents.INPUTS,
+        folder / contents.OUTPUTS,
+    ):
+        raise InputError(f"-o would replace {flags.output}, which is needed. Choose another name.")
+    results = _outputs(session, inputs)
+    with staged_file(flags.output) as staging:
+        write_arrays(staging, results)
+    return {"output": str(flags.output)}, lambda: say(
+        f"Wrote {', '.join(results)} to {flags.output}"
+    )
+
+
+def _verify(folder: Path, session: Session, flags: argparse.Namespace) -> Outcome:
+    manifest, index = session.artifact.manifest, json.loads((folder / contents.INDEX).read_bytes())
+    outputs = compare(
+        _outputs(session, folder / contents.INPUTS),
+        read_arrays(folder / contents.OUTPUTS),
+        Tolerance(manifest.precision, flags.atol, flags.rtol),
+        {name: set(counts) for name, counts in index["ranked"].items()},
+    )
+    result = Verification(all(output.passed for output in outputs), 1, outputs, [])
+    proof = proof_of(manifest, flags.emulate)
+    return asdict(result) | {"proof": proof}, lambda: reports.verification(result, proof)
+
+
+def _bench(folder: Path, session: Session, flags: argparse.Namespace) -> Outcome:
+    if not _verify(folder, session, flags)[0]["passed"]:
+        raise CheckError("The model is not timed, since it is wrong. `verify` shows how.")
+    gpu, feeds = find_gpu(), read_arrays(folder / contents.INPUTS)
+    result = Benchmark(cpu_name(), gpu.name if gpu else None, usable_threads(flags.threads))
+    result.timings = time_runners([(Runner.of(folder.name, session), feeds)], flags.duration)
+    conclude(result, 1)
+    for warning in result.warnings:
+        print(f"warning: {warning}", file=sys.stderr)
+    return asdict(result), lambda: reports.benchmark(result)
+
+
+def main(folder: Path) -> None:
+    flags = _parser().parse_args()
+    command = {"run": _run, "verify": _verify, "bench": _bench}[flags.command]
+    try:
+        with load(
+            folder / contents.ARTIFACT, threads=flags.threads, emulate=flags.emulate
+        ) as session:
+            data, print_for_people = command(folder, session, flags)
+    except HarnessError as error:
+        print(f"error: {printable(error)}", file=sys.stderr)
+        data, print_for_people = (
+            {"error": str(error), "exit_status": error.exit_status},
+            lambda: None,
+        )
+    if flags.json:
+        print(json.dumps(data, indent=2))
+    else:
+        print_for_people()
+    sys.exit(data.get("exit_status", int(not data.get("passed", True))))

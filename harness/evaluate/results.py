@@ -1,0 +1,70 @@
+"""What verifying and timing find. Nothing here needs ONNX, so a bundle can use it."""
+
+from dataclasses import dataclass, field
+
+from harness.artifact import Manifest
+from harness.evaluate.compare import Comparison
+from harness.evaluate.timing import NOISY_VARIATION, Timing
+
+
+@dataclass(frozen=True)
+class Verification:
+    """`outputs` holds each output's worst comparison over the samples."""
+
+    passed: bool
+    samples: int
+    outputs: list[Comparison]
+    warnings: list[str]
+
+
+def proof_of(manifest: Manifest, emulated: bool) -> list[str]:
+    """The levels that a passing run reaches."""
+    if manifest.target == "cpu":
+        return ["run on the CPU"]
+    if not emulated:
+        return ["run on a GPU"]
+    is_built = manifest.regions and all(region.engine for region in manifest.regions)
+    return ["emulated", "engine built"] if is_built else ["emulated"]
+
+
+@dataclass(frozen=True)
+class Skipped:
+    name: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Ratio:
+    """Median latencies: below 1, the artifact is the faster. `gpu_ratio` leaves transfers out."""
+
+    artifact: str
+    peer: str
+    ratio: float
+    gpu_ratio: float | None
+
+
+@dataclass
+class Benchmark:
+    cpu: str
+    gpu: str | None
+    threads: int
+    timings: list[Timing] = field(default_factory=list)
+    ratios: list[Ratio] = field(default_factory=list)
+    skipped: list[Skipped] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+def conclude(result: Benchmark, artifact_count: int) -> None:
+    """Add the ratios, and warnings of noise. The artifacts' timings come first."""
+    for ours in result.timings[:artifact_count]:
+        for peer in result.timings[artifact_count:]:
+            on_gpu = ours.gpu.median / peer.gpu.median if ours.gpu and peer.gpu else None
+            whole = ours.latency.median / peer.latency.median
+            result.ratios.append(Ratio(ours.name, peer.name, whole, on_gpu))
+    for timing in result.timings:
+        if (variation := (timing.gpu or timing.latency).variation) > NOISY_VARIATION:
+            result.warnings.append(
+                f"The times of {timing.name} vary by {variation:.1%}. Quiet the machine, or fix "
+                "its clocks, before you trust small differences."
+            )
+    result.warnings = list(dict.fromkeys(result.warnings))
