@@ -50,7 +50,7 @@ def write_cases(
             if key not in cases:
                 kind = type(layers[0].core).__name__
                 shape = problem.key if problem else "x".join(map(str, layers[0].shape))
-                numbers = [tile.numbers for tile in tiles] or [None]
+                numbers: list[Any] = [tile.numbers for tile in tiles] or [None]
                 variants = [
                     _variant(*pair, entries) for pair in zip(launches, numbers, strict=True)
                 ]

@@ -22,7 +22,7 @@ from harness.artifact import Artifact
 from harness.emulator.device import EmulatedDevice
 from harness.emulator.host_build import host_kernels
 from harness.errors import HarnessError
-from harness.evaluate.gpu_peers import gpu_openers, try_opening
+from harness.evaluate.gpu_peers import Opener, gpu_openers, try_opening
 from harness.evaluate.results import Benchmark, Skipped, conclude
 from harness.evaluate.runner import Runner
 from harness.evaluate.timing import time_runners
@@ -60,7 +60,7 @@ def _model(
         weights, where = read_arrays(folder / "weights.npz"), "cpu" if flags.emulate else "cuda"
         return torch_runner(model["nodes"], weights, manifest, where, name)
 
-    openers = {} if flags.smoke else {"PyTorch cuDNN": pytorch}
+    openers: dict[str, Opener] = {} if flags.smoke else {"PyTorch cuDNN": pytorch}
     for name, opener in gpu_openers((folder / "static.onnx").read_bytes, manifest).items():
         if peers:
             openers[name] = opener

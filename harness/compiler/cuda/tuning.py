@@ -42,10 +42,11 @@ class TileChooser:
 
     def __init__(self, capability: int) -> None:
         self._capability, self._records = capability, dict[str, Tile]()
-        for folder in filter(None, (SHIPPED, os.environ.get("HARNESS_TUNING"))):
-            if folder is not SHIPPED and not Path(folder).is_dir():
-                raise InputError(f"HARNESS_TUNING names {folder}, which is no folder.")
-            self._records |= read_records(Path(folder, f"sm_{capability}.json"))
+        own = os.environ.get("HARNESS_TUNING")
+        if own and not Path(own).is_dir():
+            raise InputError(f"HARNESS_TUNING names {own}, which is no folder.")
+        for folder in (SHIPPED, Path(own or SHIPPED)):
+            self._records |= read_records(folder / f"sm_{capability}.json")
 
     def __call__(self, problem: Problem) -> Tile:
         tile = self._records.get(problem.key)

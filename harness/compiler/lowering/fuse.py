@@ -102,7 +102,7 @@ class _Block:
                     )
         results = {first.var: Earlier(len(steps))}
         for binding in rest:
-            var, call, op = binding.var, binding.value, static_op(binding.value)
+            var, call, op = binding.var, binding.value, str(static_op(binding.value))
             if op not in STEP_OPS or (op == "astype" and dtype_of(var) == "float32"):
                 results[var] = results[call.args[0]]
                 continue
