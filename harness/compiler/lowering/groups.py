@@ -47,12 +47,13 @@ def find_groups(bindings: Sequence[Binding], read_later: Collection[Expr]) -> li
     for var in read_later:
         readers[var].add(len(bindings))
     groups, taken = [], {len(bindings)}
-    for index, binding in enumerate(bindings):
+    # Where two layers meet, the later takes the sum, and the earlier need not wait for it.
+    for index, binding in reversed(list(enumerate(bindings))):
         if starts_layer(binding.value):
             members, moves = _grow(index, bindings, readers, taken)
             taken.update(members)
             groups.append(Group([bindings[member] for member in members], moves))
-    return groups
+    return groups[::-1]
 
 
 def _grow(
