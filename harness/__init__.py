@@ -7,6 +7,7 @@ from harness.errors import CheckError, HarnessError, InputError, MachineError
 from harness.version import __version__
 
 if TYPE_CHECKING:
+    from harness import backend
     from harness.api import compile, load, partition_for_tensorrt
 
 __all__ = [
@@ -15,6 +16,7 @@ __all__ = [
     "InputError",
     "MachineError",
     "__version__",
+    "backend",
     "compile",
     "load",
     "partition_for_tensorrt",
@@ -23,6 +25,8 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     """Even numpy waits until it is needed, so that `--help` answers at once."""
+    if name == "backend":
+        return importlib.import_module("harness.backend")
     if name in __all__:
         return getattr(importlib.import_module("harness.api"), name)
     raise AttributeError(f"module 'harness' has no attribute '{name}'")

@@ -20,6 +20,7 @@ FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 BUILD_RECORD = "build.json"
 LIBRARY = "model.so"
+DYNAMIC = -1  # In an output's shape: a size that depends on the data.
 # Packed functions that a library for the GPU calls, and that the runtime provides.
 SYNCHRONISE = "harness.synchronise"
 FOLLOWS = "harness.follows"
@@ -62,6 +63,21 @@ class KernelSpec:
     ptx: str
 
 
+@dataclass(frozen=True)
+class TailSpec:
+    """The part of the model that runs on the host. The library gives its `inputs`."""
+
+    program: str
+    constants: str
+    inputs: list[TensorSpec]
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "TailSpec":
+        return cls(
+            data["program"], data["constants"], list(map(TensorSpec.from_json, data["inputs"]))
+        )
+
+
 @dataclass
 class Manifest:
     """All that follows from the model, the options and the versions, and nothing else."""
@@ -78,9 +94,14 @@ class Manifest:
     regions: list[RegionSpec] = field(default_factory=list)
     kernels: KernelSpec | None = None
     constants: str | None = None
+    tail: TailSpec | None = None
     rewrites: list[Finding] = field(default_factory=list)
     metadata: dict[str, str] = field(default_factory=dict)
     files: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def library_outputs(self) -> list[TensorSpec]:
+        return self.tail.inputs if self.tail else self.outputs
 
     def to_json(self) -> dict[str, Any]:
         return {"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(self)}
@@ -91,6 +112,7 @@ class Manifest:
         fields |= _tensor_lists(data)
         fields["regions"] = [RegionSpec.from_json(region) for region in data["regions"]]
         fields["kernels"] = data["kernels"] and KernelSpec(**data["kernels"])
+        fields["tail"] = data.get("tail") and TailSpec.from_json(data["tail"])
         fields["rewrites"] = [Finding(**rewrite) for rewrite in data["rewrites"]]
         return cls(**fields)
 
@@ -99,6 +121,8 @@ class Manifest:
         names = [LIBRARY, *(region.onnx for region in self.regions)]
         if self.kernels:
             names += [self.kernels.source, self.kernels.cubin, self.kernels.ptx]
+        if self.tail:
+            names += [self.tail.program, self.tail.constants]
         return names + ([self.constants] if self.constants else [])
 
 

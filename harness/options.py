@@ -33,8 +33,8 @@ class ModelOptions:
     def __post_init__(self) -> None:
         require_choice("precision", self.precision, PRECISIONS)
         for name, shape in self.shapes.items():
-            if not all(isinstance(size, int | np.integer) and size > 0 for size in shape):
-                raise InputError(f"The shape of '{name}' must be positive integers, not {shape}.")
+            if not all(isinstance(size, int | np.integer) and size >= 0 for size in shape):
+                raise InputError(f"The shape of '{name}' must be whole numbers, not {shape}.")
 
 
 @dataclass(frozen=True)

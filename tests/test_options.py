@@ -28,7 +28,7 @@ def test_constants():
         lambda: BuildOptions("trt", arch="sm_52"),
         lambda: BuildOptions("cpu", exclude=["Conv"]),
         lambda: ModelOptions(precision="int8"),
-        lambda: ModelOptions(shapes={"x": (0, 3)}),
+        lambda: ModelOptions(shapes={"x": (-1, 3)}),
     ],
 )
 def test_bad_options(make):

@@ -17,9 +17,7 @@ from harness.machine import PINNED, package_folder
 _THIS_PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 _FFI = "apache-tvm-ffi"
 _NOT_FOR_RUNNING = shutil.ignore_patterns("__pycache__", "compiler", "cli")
-_FFI_FOR_BUILDING = re.compile(
-    r"tvm_ffi/(3rdparty|include|src|share)/|__pycache__|^\.\."
-)
+_FFI_FOR_BUILDING = re.compile(r"tvm_ffi/(3rdparty|include|src|share)/|__pycache__|^\.\.")
 
 
 def install_runtime(folder: Path, python: str | None, main: str) -> None:

@@ -8,16 +8,18 @@ from tvm.ir import IRModule
 
 from harness import artifact
 from harness.arrays import write_arrays
-from harness.artifact import Manifest
+from harness.artifact import Manifest, TensorSpec
 from harness.compiler.cpu.target import baseline_cpu, choose_cpu
 from harness.compiler.cuda.nvrtc import nvrtc_version, require_known_arch
 from harness.compiler.importer import import_model
 from harness.compiler.library import has_branches, write_cpu_library, write_cuda_library
-from harness.compiler.offload.flow import check_exclusions, offload, write_regions
+from harness.compiler.offload.flow import check_exclusions, offload, require_full, write_regions
+from harness.compiler.tail import report_tail, sampled_flops, write_tail
 from harness.errors import CheckError
 from harness.graph import source
 from harness.graph.edit import all_nodes, constant_of, spec_of
 from harness.graph.passes.break_cycles import break_cycles
+from harness.graph.passes.split_tail import split_tail
 from harness.graph.prepare import prepare
 from harness.journal import Journal
 from harness.machine import PINNED, find_gpu
@@ -56,17 +58,25 @@ class _Build:
             artifact.require_replaceable(output)
             self._find_tools()
         model = self._static_graph()
+        outputs, tail = list(model.graph.outputs), split_tail(model)
+        self._dump("static", model)
+        output_specs = list(map(spec_of, outputs))
         with journal.stage("import", "Importing into Relax"):
             imported = import_model(model)
         module, partition, self.flops = imported.module, None, imported.flops
+        if tail and options.target != "cpu":
+            self.flops += sampled_flops(tail, model, journal)
         self._dump("imported", module)
         if options.target == "trt":
-            partition = offload(imported, options, self.tensorrt, report, journal)
+            partition = offload(imported, options, self.tensorrt, report, journal, self.flops)
             self._dump("partitioned", partition.module)
+        report.fallback += report_tail(tail, journal) if tail else []
+        require_full(options, report)
         self._enforce_strict()
         if not options.dry_run:
             with artifact.staged_folder(output) as folder:
-                manifest = self._manifest(model)
+                manifest = self._manifest(model, output_specs)
+                manifest.tail = write_tail(tail, model, folder) if tail else None
                 if partition:
                     module = write_regions(partition, report, manifest, folder)
                 self._write_library(module, manifest, folder)
@@ -104,7 +114,6 @@ class _Build:
         prepare(model, self.model_options, self.journal)
         self.constants = {str(value.name): constant_of(value) for value in fixed}
         break_cycles(model)
-        self._dump("static", model)
         return model
 
     def _enforce_strict(self) -> None:
@@ -113,13 +122,13 @@ class _Build:
             lines = "".join(f"\n  {item.node or item.kind}: {item.message}" for item in found)
             raise CheckError(f"--strict is given, and the model has findings:{lines}")
 
-    def _manifest(self, model: ir.Model) -> Manifest:
+    def _manifest(self, model: ir.Model, outputs: list[TensorSpec]) -> Manifest:
         return Manifest(
             self.options.target,
             self.model_options.precision,
             self.report.arch,
             list(map(spec_of, model.graph.inputs)),
-            list(map(spec_of, model.graph.outputs)),
+            outputs,
             artifact.sha256(self.path),
             self.versions,
             {"machine": self.cpu.machine, "features": list(self.cpu.features)},

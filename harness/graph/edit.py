@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from harness.artifact import TensorSpec
+from harness.artifact import DYNAMIC, TensorSpec
+from harness.errors import InputError
 from harness.options import Shape
 
 
@@ -43,9 +44,13 @@ def static_shape(value: ir.Value | None) -> Shape | None:
 
 
 def spec_of(value: ir.Value) -> TensorSpec:
-    shape = static_shape(value)
-    assert shape is not None and value.dtype is not None
-    return TensorSpec(str(value.name), value.dtype.numpy().name, shape)
+    if not isinstance(value.type, ir.TensorType) or value.dtype is None:
+        raise InputError(f"'{value.name}' is {value.type or 'of no known type'}, and not a tensor.")
+    sizes = (
+        size if isinstance(size, int) else DYNAMIC
+        for size in value.shape or [DYNAMIC] * (value.shape is None)
+    )
+    return TensorSpec(str(value.name), value.dtype.numpy().name, tuple(sizes))
 
 
 def is_used(value: ir.Value) -> bool:
@@ -54,6 +59,21 @@ def is_used(value: ir.Value) -> bool:
 
 def subgraphs(node: ir.Node) -> list[ir.Graph]:
     return [a.value for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH]
+
+
+def inner_nodes(node: ir.Node) -> list[ir.Node]:
+    return [n for body in subgraphs(node) for n in ir.traversal.RecursiveGraphIterator(body)]
+
+
+def reads(node: ir.Node) -> list[ir.Value]:
+    """Its operands, and what its subgraphs take from around it."""
+    found = operands(node)
+    for body in subgraphs(node):
+        own = {*body.inputs, *(value for inner in body for value in inner.outputs)}
+        found += [
+            v for v in (*(v for inner in body for v in reads(inner)), *body.outputs) if v not in own
+        ]
+    return found
 
 
 def all_nodes(model: ir.Model) -> Iterator[ir.Node]:

@@ -48,7 +48,7 @@ def build(report: "BuildReport") -> None:
         share = f"{report.offloaded_flops_share:.1%} of the FLOPs"
         say(f"TensorRT: {_count(len(report.regions), 'region')} with {share}{built}")
         say(
-            f"Left on TVM: {_count(len(report.fallback), 'node') if report.fallback else 'nothing'}"
+            f"Left off TensorRT: {_count(len(report.fallback), 'node') if report.fallback else 'nothing'}"
         )
     if report.fallback:
         rows = [(item.node, item.op, item.reason) for item in report.fallback]

@@ -15,7 +15,7 @@ from harness.trt.engine import Engine
 def open_on_gpu(artifact: Artifact, device: Device) -> Replay:
     require_runnable(artifact)
     manifest = artifact.manifest
-    replay = Replay(device, manifest.inputs, manifest.outputs)
+    replay = Replay(device, manifest.inputs, manifest.library_outputs)
     functions: dict[str, Callable[..., Any]] = {
         region.symbol: partial(enqueue, device.engine(artifact, region), replay.stream)
         for region in manifest.regions

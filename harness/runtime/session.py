@@ -8,6 +8,7 @@ from harness.artifact import Artifact, TensorSpec
 from harness.errors import InputError
 from harness.options import require_choice
 from harness.runtime.feeds import ordered_inputs
+from harness.runtime.tail import load_tail
 
 
 class Executor(Protocol):
@@ -23,6 +24,7 @@ class Session:
 
     def __init__(self, artifact: Artifact, executor: Executor) -> None:
         self.artifact, self.executor = artifact, executor
+        self._tail = load_tail(artifact)
         self._positions = {spec.name: n for n, spec in enumerate(artifact.manifest.outputs)}
         self._lock, self._is_open = threading.Lock(), True
 
@@ -52,7 +54,15 @@ class Session:
         with self._lock:
             if not self._is_open:
                 raise InputError("This session is closed. Load the artifact again.")
-            return self.executor.run(inputs, wanted, on_device)
+            if self._tail is None:
+                return self.executor.run(inputs, wanted, on_device)
+            if on_device:
+                raise InputError(
+                    "This model ends on the host, so its results cannot stay on a GPU."
+                )
+            handed = self.executor.run(inputs, list(range(len(self._tail.graph["inputs"]))), False)
+        results = self._tail(handed)
+        return [results[index] for index in wanted]
 
     def close(self) -> None:
         """Free its memory and threads now, rather than when it is collected."""

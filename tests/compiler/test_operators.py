@@ -20,6 +20,8 @@ def assorted():
         *(values, indices, lowest, places),
         net.op("GatherElements", x, net.op("Sub", indices, 300), axis=2),
         net.op("Gather", x, net.op("Neg", places), axis=1),
+        net.op("ScatterElements", x, net.op("Sub", indices, 300), values, axis=2, reduction="add"),
+        net.op("ScatterND", x, [[1, 3], [0, -1]], net.op("ReduceMax", x, axes=[1], keepdims=0)),
         net.op("CumSum", x, np.array(2), reverse=1, exclusive=1),
         net.op("ArgMax", tied, axis=2),
         net.op("ReduceSum", x),

@@ -7,8 +7,10 @@ from harness.compiler.importer import (  # noqa: F401  Each adds to the table of
     movement,
     norms,
     quantisation,
+    recurrent,
     reductions,
     resize,
+    signal,
     stock,
 )
 from harness.compiler.importer.walk import Imported, Origin, import_model

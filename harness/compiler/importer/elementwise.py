@@ -246,3 +246,41 @@ def softsign(node: Node) -> Expr:
 @converts("Gelu")
 def gelu(node: Node) -> Expr:
     return (R.nn.gelu_tanh if node.attr("approximate") == "tanh" else R.nn.gelu)(node[0])
+
+
+@converts("Log1p", "Expm1")
+def near_zero(node: Node) -> Expr:
+    """Where 1 + x rounds to 1, the series takes over."""
+    x, one, half = (
+        node.astype(node[0], "float64"),
+        node.number(1, "float64"),
+        node.number(0.5, "float64"),
+    )
+    far = R.log(R.add(x, one)) if node.op == "Log1p" else R.subtract(R.exp(x), one)
+    near = R.multiply(x, (R.subtract if node.op == "Log1p" else R.add)(one, R.multiply(x, half)))
+    return node.astype(
+        R.where(R.less(R.abs(x), node.number(1e-6, "float64")), near, far), node.dtype()
+    )
+
+
+@converts("BitShift")
+def bit_shift(node: Node) -> Expr:
+    """A shift by a negative amount, or by all the bits, leaves only the sign."""
+    last = node.number(np.dtype(node.dtype()).itemsize * 8 - 1)
+    is_valid = node.emit(
+        R.logical_and(R.greater_equal(node[1], node.number(0)), R.less_equal(node[1], last))
+    )
+    is_left = node.attr("direction") == "LEFT"
+    shifted = (R.left_shift if is_left else R.right_shift)(
+        node[0], R.where(is_valid, node[1], last)
+    )
+    return (
+        R.where(is_valid, shifted, node.number(0)) if is_left or "uint" in node.dtype() else shifted
+    )
+
+
+@converts("BitCast")
+def bit_cast(node: Node) -> Expr:
+    if "bool" in (node.dtype(), node.out_dtype()):
+        return node.astype(node[0], node.out_dtype())
+    return node.kernel(lambda x: topi.reinterpret(x, node.out_dtype()), node[0])

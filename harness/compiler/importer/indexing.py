@@ -41,6 +41,19 @@ def gather_nd(node: Node) -> Expr:
     return R.gather_nd(node[0], _indices(node, sizes), batch_dims)
 
 
+@converts("Scatter", "ScatterElements", "ScatterND")
+def scatter(node: Node) -> Expr:
+    if 0 in node.shape(2):
+        return node[0]
+    reduction = node.attr("reduction", "none").replace("none", "update")
+    if node.op == "ScatterND":
+        return R.scatter_nd(
+            node[0], _indices(node, node.shape()[: node.shape(1)[-1]]), node[2], reduction
+        )
+    axis = node.axis(0)
+    return R.scatter_elements(node[0], _indices(node, node.shape()[axis]), node[2], axis, reduction)
+
+
 @converts("OneHot")
 def one_hot(node: Node) -> Expr:
     shape = node.out_shape()
@@ -53,3 +66,46 @@ def one_hot(node: Node) -> Expr:
     )
     off, on = (node.slice(node[2], 0, index, index + 1) for index in (0, 1))
     return R.where(R.logical_or(from_start, from_end), on, off)
+
+
+@converts("ReverseSequence")
+def reverse_sequence(node: Node) -> Expr:
+    shape, time = node.shape(), node.attr("time_axis", 0)
+    steps = node.along(constant(np.arange(shape[time])), time, len(shape))
+    lengths = node.along(node[1], node.attr("batch_axis", 1), len(shape))
+    mirrored = R.subtract(R.subtract(lengths, node.number(1, "int64")), steps)
+    return R.gather_elements(
+        node[0], R.broadcast_to(R.where(R.less(steps, lengths), mirrored, steps), shape), time
+    )
+
+
+@converts("TensorScatter")
+def tensor_scatter(node: Node) -> Expr:
+    shape, axis = node.shape(), node.axis(-2)
+    offsets = node.along(constant(np.arange(shape[axis])), axis, len(shape))
+    if node.has(2):
+        offsets = node.emit(R.subtract(offsets, node.along(node[2], 0, len(shape))))
+    if node.attr("mode", "linear") == "circular":
+        offsets = node.emit(R.floor_mod(offsets, node.number(shape[axis], "int64")))
+    first, count = node.number(0, "int64"), node.number(node.shape(1)[axis], "int64")
+    is_new = node.emit(R.logical_and(R.greater_equal(offsets, first), R.less(offsets, count)))
+    sources = R.broadcast_to(R.where(is_new, offsets, first), shape)
+    return R.where(is_new, R.gather_elements(node[1], sources, axis), node[0])
+
+
+@converts("MaxUnpool")
+def max_unpool(node: Node) -> Expr:
+    """The indices count within the shape that the window implies, whatever `output_shape` is."""
+    kernel, shape, rank = np.array(node.attr("kernel_shape")), node.shape(), len(node.shape()) - 2
+    pads = np.reshape(node.attr("pads", [0] * 2 * rank), (2, -1)).sum(0)
+    implied = (
+        *shape[:2],
+        *((np.array(shape[2:]) - 1) * node.attr("strides", 1) + kernel - pads).tolist(),
+    )
+    if node.has(2) and node.out_shape() != implied:
+        node.refuse(
+            "ONNX's tests and ONNX Runtime read the indices differently with this output_shape."
+        )
+    zeros = R.broadcast_to(node.number(0), [int(np.prod(implied))])
+    indices, values = (node.reshape(node[n], [int(np.prod(shape))]) for n in (1, 0))
+    return node.reshape(R.scatter_elements(zeros, indices, values), implied)

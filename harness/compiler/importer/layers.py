@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from tvm.relax import op as R
 
-from harness.compiler.dataflow import Expr, shape_of
+from harness.compiler.dataflow import Expr, constant, shape_of
 from harness.compiler.importer.node import Node, converts
 from harness.options import Shape
 
@@ -69,12 +69,18 @@ def _with_bias(node: Node, result: Expr) -> Expr:
     return node.reshape(result, node.out_shape())
 
 
-@converts("Conv")
-def conv(node: Node) -> Expr:
-    window = _window(node, node.shape(1)[2:])
+def convolved(node: Node, x: Expr, weights: Expr) -> Expr:
+    x, weights = node.emit(x), node.emit(weights)
+    window = _window(node, shape_of(weights)[2:])
     operator = R.nn.conv2d if len(window.kernel) == 2 else R.nn.conv3d
     settings = window.strides, window.before + window.after, window.dilations, node.attr("group", 1)
-    return _with_bias(node, operator(_lifted(node, 0), _lifted(node, 1), *settings))
+    lifted = (node.reshape(t, (*shape_of(t)[:2], *_spatial(shape_of(t)))) for t in (x, weights))
+    return node.reshape(operator(*lifted, *settings), node.out_shape())
+
+
+@converts("Conv")
+def conv(node: Node) -> Expr:
+    return _with_bias(node, convolved(node, node[0], node[1]))
 
 
 @converts("ConvTranspose")
@@ -112,9 +118,32 @@ def _pool(node: Node, x: Expr, window: Window, kind: str, count_padding: bool = 
 
 
 @converts("MaxPool")
-def max_pool(node: Node) -> Expr:
+def max_pool(node: Node) -> list[Expr]:
     window = _window(node, node.attr("kernel_shape"))
-    return node.reshape(_pool(node, _lifted(node, 0), window, "max"), node.out_shape())
+    values = node.reshape(_pool(node, _lifted(node, 0), window, "max"), node.out_shape())
+    return [values, _places_of_maxima(node, window)] if node.wants(1) else [values]
+
+
+def _places_of_maxima(node: Node, window: Window) -> Expr:
+    """A tap in the padding repeats the first one that is not, and so never wins."""
+    (batch, channels, *_), sizes = node.shape(), _spatial(node.shape())
+    grids = np.indices((*_spatial(node.out_shape()), *window.kernel)).reshape(
+        2, len(sizes), -1, np.prod(window.kernel)
+    )
+    at = grids[0].T * window.strides + grids[1].T * window.dilations - window.before
+    is_inside = ((at >= 0) & (at < sizes)).all(-1)
+    first = np.take_along_axis(at, is_inside.argmax(0)[None, :, None], 0)
+    at = np.where(is_inside[..., None], at, first).T
+    planes = node.reshape(node[0], (batch * channels, int(np.prod(sizes))))
+    taps = R.take(planes, constant(np.ravel_multi_index(tuple(at), sizes, "clip")), 1)
+    named = np.ravel_multi_index(
+        tuple(at), sizes, "clip", "F" if node.attr("storage_order", 0) else "C"
+    )
+    winners = R.add(R.argmax(taps, 2), constant(np.arange(len(named)) * named.shape[1]))
+    starts = constant(np.arange(batch * channels)[:, None] * np.prod(sizes))
+    return node.reshape(
+        R.add(R.take(constant(named.ravel()), winners, 0), starts), node.out_shape()
+    )
 
 
 @converts("AveragePool")

@@ -85,13 +85,23 @@ def top_k(node: Node) -> list[Expr]:
     return [both[0], both[1]]
 
 
-@converts("CumSum")
-def cumulative_sum(node: Node) -> Expr:
+@converts("CumSum", "CumProd")
+def cumulative(node: Node) -> Expr:
     shape, x = node.shape(), widened(node, node[0])
     axis = np.ravel(node.setting("axis", 1)).item() % len(shape)
     backwards = node.attr("reverse", 0)
-    result = R.cumsum(node.flip(x, axis) if backwards else x, axis)
+    scan = R.cumsum if node.op == "CumSum" else R.cumprod
+    result = scan(node.flip(x, axis) if backwards else x, axis)
     if node.attr("exclusive", 0):
-        shifted = node.pad(result, [(int(n == axis), 0) for n in range(len(shape))])
+        first = np.full((*shape[:axis], 1, *shape[axis + 1 :]), node.op == "CumProd")
+        shifted = R.concat([node.number(first, dtype_of(x)), result], axis)
         result = node.slice(shifted, axis, 0, shape[axis])
     return node.astype(node.flip(result, axis) if backwards else result, node.dtype())
+
+
+@converts("GlobalLpPool")
+def global_lp_pool(node: Node) -> Expr:
+    x, p = widened(node, node[0]), node.attr("p", 2)
+    powers = R.power(R.abs(x), node.number(p, dtype_of(x)))
+    total = R.sum(powers, list(range(2, len(node.shape()))), keepdims=True)
+    return node.astype(R.power(total, node.number(1 / p, dtype_of(x))), node.dtype())

@@ -24,7 +24,8 @@ from harness.compiler.dataflow import (
     tidy,
 )
 from harness.compiler.lowering.operators import replacing
-from harness.compiler.lowering.scans import cumulative_sum, top_k
+from harness.compiler.lowering.scans import cumulative, top_k
+from harness.compiler.lowering.scatter import scatter
 
 _LONE_RESHAPE = re.compile(r"reshape\d*")
 _ACCUMULATING = "matmul einsum nn.conv2d nn.conv3d nn.avg_pool2d nn.avg_pool3d".split()
@@ -35,7 +36,12 @@ def fuse_the_rest(module: IRModule, on_gpu: bool) -> IRModule:
         **dict.fromkeys(_ACCUMULATING, _accumulated_in_float32),
         "nn.layer_norm": _normalised,
         "nn.instance_norm": _normalised,
-        "cumsum": lambda emitter, call: cumulative_sum(emitter, call, on_gpu),
+        **dict.fromkeys(
+            ("cumsum", "cumprod"), lambda emitter, call: cumulative(emitter, call, on_gpu)
+        ),
+        **dict.fromkeys(
+            ("scatter_elements", "scatter_nd"), lambda emitter, call: scatter(emitter, call, on_gpu)
+        ),
         "topk": lambda emitter, call: top_k(emitter, call, on_gpu),
     }
     module = tidy(rewrite_blocks(module, replacing(rules)))

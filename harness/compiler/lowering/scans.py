@@ -1,4 +1,4 @@
-"""Kernels that walk along an axis: running sums and TopK."""
+"""Kernels that walk along an axis: running totals and TopK."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -15,7 +15,7 @@ _BLOCK = 128
 
 
 @contextmanager
-def _each_line(shape: Sequence[int], axis: int, on_gpu: bool) -> Iterator[tuple[Any, Any, int]]:
+def each_line(shape: Sequence[int], axis: int, on_gpu: bool) -> Iterator[tuple[Any, Any, int]]:
     """Side by side for each line along `axis`: its outer index, its inner index, and its stride."""
     stride = math.prod(shape[axis + 1 :])
     count = math.prod(shape[:axis]) * stride
@@ -31,23 +31,25 @@ def _each_line(shape: Sequence[int], axis: int, on_gpu: bool) -> Iterator[tuple[
             yield line // stride, line % stride, stride
 
 
-def _call(emitter: Emitter, writer: KernelWriter, x: Expr, result: Expr) -> Expr:
+def call_kernel(emitter: Emitter, writer: KernelWriter, result: Expr) -> Expr:
     kernel, types = writer.kernel(), tensor_types(result)
-    return relax.call_tir(emitter.builder.add_func(kernel.function, kernel.name), [x], types)
+    return relax.call_tir(
+        emitter.builder.add_func(kernel.function, kernel.name), kernel.read, types
+    )
 
 
-def cumulative_sum(emitter: Emitter, call: Expr, on_gpu: bool) -> Expr:
+def cumulative(emitter: Emitter, call: Expr, on_gpu: bool) -> Expr:
     x, shape, axis = call.args[0], shape_of(call), call.attrs.axis % len(shape_of(call))
-    result = relax.Var("sums", call.ty)
-    writer = KernelWriter("cumsum", [x], [result])
-    with writer.body(), _each_line(shape, axis, on_gpu) as (outer, inner, stride):
+    result, is_sum = relax.Var("totals", call.ty), call.op.name == "relax.cumsum"
+    writer = KernelWriter("cumulative", [x], [result])
+    with writer.body(), each_line(shape, axis, on_gpu) as (outer, inner, stride):
         total = T.alloc_buffer((1,), dtype_of(x), scope="local")
-        T.buffer_store(total, tirx.const(0, dtype_of(x)), [0])
+        T.buffer_store(total, tirx.const(0 if is_sum else 1, dtype_of(x)), [0])
         with T.serial(0, shape[axis]) as step:
             at = (outer * shape[axis] + step) * stride + inner
-            T.buffer_store(total, total[0] + writer[x][at], [0])
+            T.buffer_store(total, (tirx.Add if is_sum else tirx.Mul)(total[0], writer[x][at]), [0])
             T.buffer_store(writer[result], total[0], [at])
-    return _call(emitter, writer, x, call)
+    return call_kernel(emitter, writer, call)
 
 
 def _beats(a: Any, b: Any, largest: bool) -> Any:
@@ -67,7 +69,7 @@ def top_k(emitter: Emitter, call: Expr, on_gpu: bool) -> Expr:
         return emitter.builder.call_te(_top_k_by_rank, x, axis, count, largest)
     values, indices = (relax.Var("top", tensor_type) for tensor_type in tensor_types(call))
     writer = KernelWriter("top_k", [x], [values, indices])
-    with writer.body(), _each_line(shape, axis, on_gpu) as (outer, inner, stride):
+    with writer.body(), each_line(shape, axis, on_gpu) as (outer, inner, stride):
         best, slot = writer[values], T.alloc_buffer((1,), "int32", scope="local")
 
         def at(rank: Any) -> Any:
@@ -85,7 +87,7 @@ def top_k(emitter: Emitter, call: Expr, on_gpu: bool) -> Expr:
             with when(slot[0] < count):
                 T.buffer_store(best, value, [at(slot[0])])
                 T.buffer_store(writer[indices], step.astype("int64"), [at(slot[0])])
-    return _call(emitter, writer, x, call)
+    return call_kernel(emitter, writer, call)
 
 
 def _top_k_by_rank(x: Any, axis: int, count: int, largest: bool) -> list[Any]:

@@ -35,6 +35,7 @@ def offload(
     tensorrt: TensorRt | None,
     report: BuildReport,
     journal: Journal,
+    total_flops: int,
 ) -> Partition:
     is_chosen = options.arch or find_gpu()
     capability = compute_capability(report.arch) if is_chosen else None
@@ -43,9 +44,7 @@ def offload(
         result = partition(imported, options.exclude, options.require_full, builder, capability)
     offloaded = {origin for region in result.regions for origin in region.origins}
     offloaded -= result.fallback.keys()
-    report.offloaded_flops_share = sum(origin.flops for origin in offloaded) / max(
-        imported.flops, 1
-    )
+    report.offloaded_flops_share = sum(origin.flops for origin in offloaded) / max(total_flops, 1)
     fallback = (Fallback(origin.node, origin.op, why) for origin, why in result.fallback.items())
     report.fallback = list(dict.fromkeys(fallback))
     for index, region in enumerate(result.regions):
@@ -58,14 +57,17 @@ def offload(
                 sum(origin.flops for origin in region.origins),
             )
         )
+    return result
+
+
+def require_full(options: BuildOptions, report: BuildReport) -> None:
     if options.require_full and report.fallback:
         lines = [f"\n  {item.node} ({item.op}): {item.reason}" for item in report.fallback]
         raise CheckError(
-            f"--require-full is given, but {len(lines)} nodes stay on TVM:"
+            f"--require-full is given, but {len(lines)} nodes stay off TensorRT:"
             + "".join(lines[:_MOST_LISTED])
-            + "\nLeave the flag out to run them as CUDA kernels."
+            + "\nLeave the flag out to run them elsewhere."
         )
-    return result
 
 
 def _builder(

@@ -1,19 +1,31 @@
 """How much arithmetic a node does."""
 
 import math
+from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from harness.graph.edit import attribute, operand, static_shape
+from harness.graph.edit import attribute, static_shape
+from harness.options import Shape
 
 
 def macs(node: ir.Node) -> int:
-    """Multiply-accumulates of a convolution or matrix product with static shapes; otherwise 0."""
-    data, weight = static_shape(operand(node, 0)), static_shape(operand(node, 1))
-    result = static_shape(node.outputs[0])
-    if data is None or weight is None or result is None:
+    """Multiply-accumulates of a convolution, product or recurrence on static shapes; otherwise 0."""
+    inputs, result = list(map(static_shape, node.inputs)), static_shape(node.outputs[0])
+    return macs_of(node.op_type, inputs, result, attribute(node, "transA", 0))
+
+
+def macs_of(
+    op: str, inputs: Sequence[Shape | None], result: Shape | None, transposes_a: int
+) -> int:
+    data, weight, recurrence = (*inputs, None, None, None)[:3]
+    if data is None or weight is None:
         return 0
-    match node.op_type:
+    if op in ("LSTM", "GRU", "RNN"):
+        return math.prod(data[:2]) * (math.prod(weight) + math.prod(recurrence or [0]))
+    if result is None:
+        return 0
+    match op:
         case "Conv":
             return math.prod(result) * math.prod(weight[1:])
         case "ConvTranspose":
@@ -21,7 +33,7 @@ def macs(node: ir.Node) -> int:
         case "MatMul":
             return math.prod(result) * data[-1]
         case "Gemm":
-            return math.prod(result) * data[0 if attribute(node, "transA", 0) else 1]
+            return math.prod(result) * data[0 if transposes_a else 1]
     return 0
 
 

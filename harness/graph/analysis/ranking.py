@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from harness.graph.edit import attribute, constant_of, operand, subgraphs
+from harness.graph.edit import attribute, constant_of, inner_nodes, operand
 
 
 def ranked_outputs(model: ir.Model, names: Sequence[str]) -> dict[str, set[int | None]]:
     """For each output behind a TopK or NMS, how many rows those give; None if unknown."""
     counts: dict[ir.Value, set[int | None]] = {}
     for node in model.graph:
-        inner = [n for body in subgraphs(node) for n in ir.traversal.RecursiveGraphIterator(body)]
+        inner = inner_nodes(node)
         found = {
             count for n in (node, *inner) for v in n.inputs if v for count in counts.get(v, ())
         }

@@ -27,6 +27,7 @@ from harness.graph.edit import (
     subgraphs,
 )
 from harness.graph.ort import evaluate_node
+from harness.graph.passes.expand import expand
 from harness.graph.passes.mend_types import mend_types
 from harness.journal import Journal
 
@@ -51,12 +52,15 @@ class _Folder:
     def sweep(self, graph: ir.Graph, certain_to_run: bool) -> None:
         self._adopt_initializers(graph)
         for node in list(graph):
-            try:
-                self._visit(node, certain_to_run)
-            except InputError:
-                # A branch may be invalid for shapes with which it is never taken.
-                if certain_to_run:
-                    raise
+            self._try(node, certain_to_run)
+
+    def _try(self, node: ir.Node, certain_to_run: bool) -> None:
+        try:
+            self._visit(node, certain_to_run)
+        except InputError:
+            # A branch may be invalid for shapes with which it is never taken.
+            if certain_to_run:
+                raise
 
     def _adopt_initializers(self, graph: ir.Graph) -> None:
         main = self.editor.model.graph
@@ -84,12 +88,29 @@ class _Folder:
             self._replace_with_constants(node, [_constant_payload(node)])
         else:
             for body in subgraphs(node):
-                for carried in body.inputs[2 if node.op_type == "Loop" else 0 :]:
-                    carried.shape = None  # It may change from one iteration to the next.
+                _type_parameters(node, body)
                 self.sweep(body, certain_to_run=False)
+            if expansion := expand(node, self.editor):
+                self._adopt(node, *expansion, certain_to_run)
+                return
             mend_types(node, self.editor, self.journal)
             infer_outputs(node, self.opset)
             self._simplify(node)
+
+    def _adopt(
+        self,
+        node: ir.Node,
+        nodes: list[ir.Node],
+        results: list[ir.Value | None],
+        certain_to_run: bool,
+    ) -> None:
+        aliases = [output.name for output in node.outputs if output.is_graph_output()]
+        graph = node.graph
+        assert graph is not None
+        self.editor.replace(node, results)
+        renamed = [output.producer() for output in graph.outputs if output.name in aliases]
+        for inner in (*nodes, *filter(None, renamed)):
+            self._try(inner, certain_to_run)
 
     def _simplify(self, node: ir.Node) -> None:
         if _passes_input_through(node):
@@ -125,6 +146,12 @@ class _Folder:
                 return None
             return [sizes if node.op_type == "Shape" else np.array(sizes.prod())]
         inputs = operands(node)
+        if (
+            node.op_type == "CastLike"
+            and (data := constant_of(inputs[0])) is not None
+            and inputs[1].dtype
+        ):
+            return [data.astype(inputs[1].dtype.numpy())]
         if node.op_type in ("Gather", "Slice") and all(map(is_constant, inputs[1:])):
             query = inputs[0].producer()
             if query is not None and query.op_type == "Shape":
@@ -160,6 +187,19 @@ class _Folder:
         return True
 
 
+def _type_parameters(node: ir.Node, body: ir.Graph) -> None:
+    """Exporters may leave them untyped. A carried shape may change from one iteration to the next."""
+    given = dict(zip(body.inputs, node.inputs, strict=False))
+    for index, parameter in enumerate(body.inputs):
+        if node.op_type == "Loop" and index < 2:
+            parameter.dtype = (ir.DataType.INT64, ir.DataType.BOOL)[index]
+        else:
+            parameter.type, parameter.shape = (
+                getattr(given.get(parameter), "type", parameter.type),
+                None,
+            )
+
+
 def _bytes(value: ir.Value) -> int:
     shape = static_shape(value)
     if shape is None or value.dtype in (None, ir.DataType.STRING):
@@ -178,7 +218,7 @@ def _queried_sizes(node: ir.Node) -> np.ndarray | None:
 def _passes_input_through(node: ir.Node) -> bool:
     if node.op_type == "Identity":
         return True
-    if node.op_type == "Cast":
+    if node.op_type in ("Cast", "CastLike"):
         return operands(node)[0].dtype == node.outputs[0].dtype
     if node.op_type == "Dropout":
         training = constant_of(node.inputs[2]) if len(operands(node)) == 3 else False

@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common
 
+from harness.graph.analysis.host import host_reasons
 from harness.graph.analysis.precision import fp16_candidates
 from harness.graph.analysis.ranges import scan_ranges
 from harness.graph.edit import Editor, constant_of, operands
@@ -25,7 +26,7 @@ _ONLY_FIRST_OPERAND_IS_DATA = frozenset({"Resize", "Upsample"})
 def to_fp16(model: ir.Model, samples: Sequence[Feeds], journal: Journal) -> None:
     graph, editor = model.graph, Editor(model)
     peaks = scan_ranges(model, samples)
-    candidates = fp16_candidates(graph)
+    candidates = fp16_candidates(graph) - host_reasons(graph).keys()
     chosen = [node for node in graph if node in candidates and _fits(node, peaks, journal)]
     halves: dict[ir.Value, ir.Value] = {}
     for node in chosen:

@@ -1,0 +1,117 @@
+"""Nodes that stand for a graph: short loops, and operators that ONNX defines as functions.
+
+Each function here puts that graph's nodes before the node, and returns them with their results.
+"""
+
+import numpy as np
+import onnx
+import onnx.inliner
+import onnx_ir as ir
+
+from harness.graph.edit import Editor, attribute, constant_of, operand, operands, opset
+
+MOST_UNROLLED_NODES, MOST_UNROLLED_STEPS = 4096, 64
+# These have functions too, but a converter of their own is faster, or exact where the body is not.
+CONVERTED = frozenset(
+    "CastLike Celu Clip Elu Gelu GreaterOrEqual GroupNormalization HardSigmoid HardSwish "
+    "LayerNormalization LeakyRelu LessOrEqual LogSoftmax MeanVarianceNormalization Mish PRelu "
+    "RMSNormalization Range ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceSumSquare Relu "
+    "Selu Shrink Softmax Softplus Softsign Swish ThresholdedRelu".split()
+)
+Expansion = tuple[list[ir.Node], list[ir.Value | None]]
+
+
+def expand(node: ir.Node, editor: Editor) -> Expansion | None:
+    splicer = _Splicer(node, editor)
+    results = splicer.loop() if node.op_type == "Loop" else splicer.function()
+    return None if results is None else (splicer.nodes, results)
+
+
+class _Splicer:
+    def __init__(self, node: ir.Node, editor: Editor) -> None:
+        self.node, self.editor, self.nodes = node, editor, list[ir.Node]()
+        self.opset = opset(editor.model)
+
+    def function(self) -> list[ir.Value | None] | None:
+        node, op = self.node, self.node.op_type
+        inputs = list(dict.fromkeys(operands(node)))
+        if op in CONVERTED or not onnx.defs.has(op, self.opset) or not all(v.type for v in inputs):
+            return None
+        schema = onnx.defs.get_schema(op, self.opset)
+        if not (schema.has_function or schema.has_context_dependent_function):
+            return None
+        outputs = [onnx.helper.make_empty_tensor_value_info(v.name) for v in node.outputs if v.name]
+        typed = list(map(ir.serde.serialize_value, inputs))
+        graph = onnx.helper.make_graph([ir.serde.serialize_node(node)], op, typed, outputs)
+        alone = onnx.helper.make_model(
+            graph, opset_imports=[onnx.helper.make_opsetid("", self.opset)]
+        )
+        try:
+            inlined = onnx.inliner.inline_selected_functions(
+                alone, [("", op)], inline_schema_functions=True
+            )
+        except (RuntimeError, ValueError, onnx.checker.ValidationError):
+            return None
+        if any(inner.op_type == op for inner in inlined.graph.node):
+            return None
+        results = iter(self._splice(ir.from_proto(inlined).graph, inputs))
+        return [next(results) if value.name else None for value in node.outputs]
+
+    def loop(self) -> list[ir.Value | None] | None:
+        node, body = self.node, attribute(self.node, "body")
+        count, condition = constant_of(operand(node, 0)), operand(node, 1)
+        starts = condition is None or bool(constant_of(condition))
+        if count is None or not starts or not _always_continues(body):
+            return None
+        if (
+            not 0
+            < count.item()
+            <= min(MOST_UNROLLED_STEPS, MOST_UNROLLED_NODES // max(len(body), 1))
+        ):
+            return None
+        carried, rows = [value for value in node.inputs[2:] if value], []
+        for step in range(count.item()):
+            fixed = [self._constant(np.int64(step)), self._constant(np.True_)]
+            _, *results = self._splice(body.clone(allow_outer_scope_values=True), fixed + carried)
+            carried = results[: len(carried)]
+            rows.append(list(map(self._with_leading_axis, results[len(carried) :])))
+        stacks = (self._add("Concat", list(column), axis=0) for column in zip(*rows, strict=True))
+        return [*carried, *stacks]
+
+    def _constant(self, value: np.generic | np.ndarray) -> ir.Value:
+        return self.editor.constant(f"{self.node.name}/constant", np.asarray(value))
+
+    def _add(self, op: str, inputs: list[ir.Value], **attributes: object) -> ir.Value:
+        self.nodes.append(self.editor.node(op, inputs, f"{self.node.name}/{op}", **attributes))
+        self.node.prepend(self.nodes[-1])
+        return self.nodes[-1].outputs[0]
+
+    def _with_leading_axis(self, value: ir.Value) -> ir.Value:
+        if self.opset < 13:
+            return self._add("Unsqueeze", [value], axes=[0])
+        return self._add("Unsqueeze", [value, self._constant(np.zeros(1, np.int64))])
+
+    def _splice(self, graph: ir.Graph, arguments: list[ir.Value]) -> list[ir.Value]:
+        given = dict(zip(graph.inputs, arguments, strict=True))
+        for value in graph.initializers.values():
+            assert value.const_value is not None
+            given[value] = self._constant(value.const_value.numpy())
+        results, nodes = [given.get(value, value) for value in graph.outputs], list(graph)
+        graph.outputs.clear()
+        for parameter, argument in given.items():
+            parameter.replace_all_uses_with(argument)
+        for inner in ir.traversal.RecursiveGraphIterator(graph):
+            inner.name = self.editor.fresh_name(f"{self.node.name}/{inner.name or inner.op_type}")
+            for value in (value for value in inner.outputs if value.name):
+                value.name = self.editor.fresh_name(f"{inner.name}_output")
+        graph.remove(nodes)
+        self.node.prepend(nodes)
+        self.nodes += nodes
+        return results
+
+
+def _always_continues(body: ir.Graph) -> bool:
+    condition = body.outputs[0]
+    while (source := condition.producer()) and source.op_type == "Identity":
+        condition = operands(source)[0]
+    return condition is body.inputs[1] or bool(constant_of(condition))

@@ -1,0 +1,104 @@
+"""Operators that compute each element on its own."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from harness.host.program import Call, computes
+
+
+def _sigmoid(x: Any) -> Any:
+    return 1 / (1 + np.exp(-x))
+
+
+def _erf(x: Any) -> Any:
+    return np.vectorize(math.erf, otypes=[x.dtype])(x)
+
+
+def _divide(a: Any, b: Any) -> Any:
+    return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
+
+
+_PLAIN: dict[str, Callable[..., Any]] = {
+    name: getattr(np, name.lower())
+    for name in "Abs Acos Acosh Add Asin Asinh Atan Atanh Ceil Cos Cosh Equal Exp Expm1 Floor Greater "
+    "IsNaN Less Log Log1p Reciprocal Round Sign Sin Sinh Sqrt Tan Tanh Where".split()
+} | {
+    "And": np.logical_and,
+    "BitwiseAnd": np.bitwise_and,
+    "BitwiseNot": np.invert,
+    "BitwiseOr": np.bitwise_or,
+    "BitwiseXor": np.bitwise_xor,
+    "CastLike": lambda x, like: x.astype(like.dtype),
+    "Div": _divide,
+    "Erf": _erf,
+    "GreaterOrEqual": np.greater_equal,
+    "HardSwish": lambda x: x * np.clip(x / 6 + 0.5, 0, 1),
+    "Identity": lambda x: x,
+    "LessOrEqual": np.less_equal,
+    "Max": lambda *xs: functools.reduce(np.maximum, xs),
+    "Mean": lambda *xs: functools.reduce(np.add, xs) / len(xs),
+    "Min": lambda *xs: functools.reduce(np.minimum, xs),
+    "Mish": lambda x: x * np.tanh(np.logaddexp(x, 0)),
+    "Mul": np.multiply,
+    "Neg": np.negative,
+    "Not": np.logical_not,
+    "Or": np.logical_or,
+    "PRelu": lambda x, slope: np.where(x < 0, x * slope, x),
+    "Pow": lambda x, y: np.power(x, y).astype(x.dtype),
+    "Relu": lambda x: np.maximum(x, 0),
+    "Sigmoid": _sigmoid,
+    "Softplus": lambda x: np.logaddexp(x, 0),
+    "Softsign": lambda x: x / (1 + np.abs(x)),
+    "Sub": np.subtract,
+    "Sum": lambda *xs: functools.reduce(np.add, xs),
+    "Xor": np.logical_xor,
+}
+
+
+@computes(*_PLAIN)
+def plain(call: Call, *operands: Any) -> Any:
+    return _PLAIN[call.op](*operands)
+
+
+@computes("Cast")
+def cast(call: Call, x: Any) -> Any:
+    return x.astype(call.attr("dtype"))
+
+
+@computes("Mod")
+def modulo(call: Call, a: Any, b: Any) -> Any:
+    return (np.fmod if call.attr("fmod") else np.mod)(a, b)
+
+
+@computes("Clip")
+def clip(call: Call, x: Any, low: Any = None, high: Any = None) -> Any:
+    for name, bound, limit in (("min", low, np.maximum), ("max", high, np.minimum)):
+        bound = call.attr(name) if bound is None else bound.reshape(())
+        x = x if bound is None else limit(x, bound)
+    return x
+
+
+@computes("LeakyRelu")
+def leaky_relu(call: Call, x: Any) -> Any:
+    return np.where(x < 0, x * call.attr("alpha", 0.01), x)
+
+
+@computes("Elu")
+def elu(call: Call, x: Any) -> Any:
+    return np.where(x < 0, np.expm1(x) * call.attr("alpha", 1.0), x)
+
+
+@computes("HardSigmoid")
+def hard_sigmoid(call: Call, x: Any) -> Any:
+    return np.clip(x * call.attr("alpha", 0.2) + call.attr("beta", 0.5), 0, 1)
+
+
+@computes("Gelu")
+def gelu(call: Call, x: Any) -> Any:
+    if call.attr("approximate") == "tanh":
+        return x * _sigmoid(2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))
+    return x * (1 + _erf(x / math.sqrt(2))) / 2

@@ -1,0 +1,82 @@
+"""A graph as plain data, and the walk that computes it."""
+
+from collections import ChainMap
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from harness.errors import InputError
+
+Graph = dict[str, Any]
+Observer = Callable[[dict[str, Any], list[Any], list[Any]], None]
+OPERATORS: dict[str, Callable[..., Any]] = {}
+
+
+def computes(*ops: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """A function takes the call and then the node's inputs. Several results are a tuple."""
+
+    def register(function: Callable[..., Any]) -> Callable[..., Any]:
+        OPERATORS.update(dict.fromkeys(ops, function))
+        return function
+
+    return register
+
+
+@dataclass(frozen=True)
+class Program:
+    """`graph` has `inputs`, `outputs` and `nodes`; a node also has `op`, `name` and `attributes`."""
+
+    graph: Graph
+    opset: int
+    constants: Mapping[str, np.ndarray]
+    observer: Observer | None = None
+
+    def __call__(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        with np.errstate(all="ignore"):
+            results = self.walk(self.graph, inputs, ChainMap(dict(self.constants)))
+        return [np.array(result, order="C") for result in results]
+
+    def walk(self, graph: Graph, inputs: Sequence[Any], outer: ChainMap[str, Any]) -> list[Any]:
+        scope = outer.new_child(dict(zip(graph["inputs"], inputs, strict=True)))
+        for node in graph["nodes"]:
+            operands = [scope[name] if name else None for name in node["inputs"]]
+            try:
+                result = OPERATORS[node["op"]](Call(self, node, scope), *operands)
+            except InputError:
+                raise
+            except (IndexError, ValueError) as error:
+                raise InputError(
+                    f"Node '{node['name']}' ({node['op']}) fails on these inputs: {error}"
+                ) from error
+            results = list(result) if isinstance(result, tuple) else [result]
+            scope.maps[0].update(zip(node["outputs"], results, strict=False))
+            if self.observer:
+                self.observer(node, operands, results)
+        return [scope[name] for name in graph["outputs"]]
+
+
+@dataclass(frozen=True)
+class Call:
+    program: Program
+    node: dict[str, Any]
+    scope: ChainMap[str, Any]
+
+    @property
+    def op(self) -> str:
+        return self.node["op"]
+
+    @property
+    def opset(self) -> int:
+        return self.program.opset
+
+    def attr(self, name: str, default: Any = None) -> Any:
+        return self.node["attributes"].get(name, default)
+
+    def setting(self, name: str, given: np.ndarray | None, default: Any = None) -> Any:
+        """A setting that is an attribute in old opsets and an input in new ones."""
+        return self.attr(name, default) if given is None else given.tolist()
+
+    def run(self, body: str, *inputs: Any) -> list[Any]:
+        return self.program.walk(self.attr(body), inputs, self.scope)
