@@ -91,9 +91,10 @@ def main(only: str = "", table: Path | None = None) -> None:
     if table:
         rows = (f"| {op} | {n['pass']} of {n.total()} |\n" for op, n in sorted(by_op.items()))
         table.write_text(
-            f"# Operators\n\n`python -m benchmarks.node_tests --table docs/operators.md` writes this page. It runs the "
-            f"{len(cases):,} node tests of\nonnx {onnx.__version__} that have standard tensor types on the cpu "
-            f"target, within {TOLERANCE}: **{summary}**.\nA refusal names the node and the reason.\n\n"
+            "# Operators\n\n`python -m benchmarks.node_tests --table docs/operators.md` writes "
+            f"this page. It runs the {len(cases):,} node tests of\nonnx {onnx.__version__} that "
+            f"have standard tensor types on the cpu target, within {TOLERANCE}: **{summary}**.\n"
+            "A refusal names the node and the reason.\n\n"
             f"| Operator | Passes |\n|---|---|\n{''.join(rows)}"
         )
     raise typer.Exit(bool(totals["wrong"] or totals["crash"]))

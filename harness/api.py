@@ -25,6 +25,8 @@ def compile(
     outputs: Sequence[str] = (),
     precision: str = "fp32",
     samples: Sequence[Feeds] = (),
+    pin_if: Mapping[str, str] | None = None,
+    dense: bool = False,
     arch: str | None = None,
     exclude: Sequence[str] = (),
     require_full: bool = False,
@@ -36,7 +38,9 @@ def compile(
 
     The arguments are those of `harness compile`; `samples` are its `--inputs`.
     """
-    model_options = ModelOptions(shapes or {}, constants or {}, _names(outputs), precision, samples)
+    model_options = ModelOptions(
+        shapes or {}, constants or {}, _names(outputs), precision, samples, pin_if or {}, dense
+    )
     folder = None if dump is None else Path(dump)
     options = BuildOptions(target, arch, _names(exclude), require_full, dry_run, strict, folder)
 

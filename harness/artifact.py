@@ -20,6 +20,9 @@ FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 BUILD_RECORD = "build.json"
 LIBRARY = "model.so"
+GUARD_PREFIX = (
+    "pinned if:"  # An output behind the model's own, true while a pinned branch is right.
+)
 DYNAMIC = -1  # In an output's shape: a size that depends on the data.
 # Packed functions that a library for the GPU calls, and that the runtime provides.
 SYNCHRONISE = "harness.synchronise"
@@ -95,13 +98,14 @@ class Manifest:
     kernels: KernelSpec | None = None
     constants: str | None = None
     tail: TailSpec | None = None
+    guards: list[TensorSpec] = field(default_factory=list)
     rewrites: list[Finding] = field(default_factory=list)
     metadata: dict[str, str] = field(default_factory=dict)
     files: dict[str, str] = field(default_factory=dict)
 
     @property
     def library_outputs(self) -> list[TensorSpec]:
-        return self.tail.inputs if self.tail else self.outputs
+        return self.tail.inputs if self.tail else self.outputs + self.guards
 
     def to_json(self) -> dict[str, Any]:
         return {"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(self)}
@@ -113,6 +117,7 @@ class Manifest:
         fields["regions"] = [RegionSpec.from_json(region) for region in data["regions"]]
         fields["kernels"] = data["kernels"] and KernelSpec(**data["kernels"])
         fields["tail"] = data.get("tail") and TailSpec.from_json(data["tail"])
+        fields["guards"] = list(map(TensorSpec.from_json, data.get("guards", ())))
         fields["rewrites"] = [Finding(**rewrite) for rewrite in data["rewrites"]]
         return cls(**fields)
 

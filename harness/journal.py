@@ -6,7 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from harness.errors import CheckError
+
 log = logging.getLogger("harness")
+_ABOUT_THE_MACHINE = ("default_arch", "engines_deferred", "unlisted_gpu")
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,12 @@ class Journal:
     def rewrote(self, kind: str, node: str | None, message: str) -> None:
         """Record a change to what the model accepts or computes."""
         self.rewrites.append(Finding(kind, node, message))
+
+    def require_no_findings(self) -> None:
+        """For --strict. Findings about the machine, and not the model, pass."""
+        found = [item for item in self.findings if item.kind not in _ABOUT_THE_MACHINE]
+        if lines := "".join(f"\n  {item.node or item.kind}: {item.message}" for item in found):
+            raise CheckError(f"--strict is given, and the model has findings:{lines}")
 
     @contextmanager
     def stage(self, name: str, activity: str) -> Iterator[None]:

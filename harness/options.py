@@ -29,9 +29,13 @@ class ModelOptions:
     outputs: Sequence[str] = ()
     precision: str = "fp32"
     samples: Sequence[Feeds] = ()
+    pin_if: Mapping[str, str] = field(default_factory=dict)
+    dense: bool = False
 
     def __post_init__(self) -> None:
         require_choice("precision", self.precision, PRECISIONS)
+        for branch in self.pin_if.values():
+            require_choice("branch for --pin-if NODE=BRANCH", branch, ("then", "else"))
         for name, shape in self.shapes.items():
             if not all(isinstance(size, int | np.integer) and size >= 0 for size in shape):
                 raise InputError(f"The shape of '{name}' must be whole numbers, not {shape}.")

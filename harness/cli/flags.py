@@ -21,6 +21,11 @@ Constants = Annotated[
 Outputs = Annotated[
     list[str] | None, Option("--outputs", metavar="A,B", help="Cut the model at these tensors.")
 ]
+Pins = Annotated[
+    list[str] | None, Option("--pin-if", metavar="NODE=then|else", help="Fix a branch. Repeatable.")
+]
+Dense = Annotated[bool, Option("--dense", help="Compute every expert, with no If or NonZero.")]
+Strict = Annotated[bool, Option("--strict", help="Fail on any finding in the model.")]
 Precision = Annotated[
     str, Option(metavar="fp32|fp16", help="Inputs and outputs keep their types in both.")
 ]
@@ -47,7 +52,13 @@ def comma_separated(flags: list[str] | None) -> list[str]:
 
 
 def model_options(
-    shapes: Shapes, constants: Constants, outputs: Outputs, precision: str, inputs: Samples
+    shapes: Shapes,
+    constants: Constants,
+    outputs: Outputs,
+    precision: str,
+    inputs: Samples,
+    pins: Pins,
+    dense: bool,
 ) -> "ModelOptions":
     from harness.options import ModelOptions, parse_constants, parse_shapes
 
@@ -57,4 +68,6 @@ def model_options(
         comma_separated(outputs),
         precision,
         read_samples(inputs),
+        dict(flag.rpartition("=")[::2] for flag in pins or ()),
+        dense,
     )

@@ -24,6 +24,8 @@ def compile(
     outputs: flags.Outputs = None,
     precision: flags.Precision = "fp32",
     inputs: flags.Samples = None,
+    pins: flags.Pins = None,
+    dense: flags.Dense = False,
     arch: Annotated[
         str | None, Option(metavar="sm_89", help="The GPU or CPU. Default: this machine's.")
     ] = None,
@@ -34,7 +36,7 @@ def compile(
         bool, Option("--require-full", help="Fail if any node stays off TensorRT.")
     ] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Stop after partitioning.")] = False,
-    strict: Annotated[bool, Option("--strict", help="Fail on any finding in the model.")] = False,
+    strict: flags.Strict = False,
     dump: Annotated[Path | None, Option(metavar="DIR", help="Write each stage's graph.")] = None,
     as_json: flags.Json = False,
     verbose: flags.Verbose = False,
@@ -43,7 +45,7 @@ def compile(
     with command(as_json, verbose) as show:
         from harness import api
 
-        options = flags.model_options(shapes, constants, outputs, precision, inputs)
+        options = flags.model_options(shapes, constants, outputs, precision, inputs, pins, dense)
         report = api.compile(
             model,
             target,
@@ -68,20 +70,23 @@ def simplify(
     outputs: flags.Outputs = None,
     precision: flags.Precision = "fp32",
     inputs: flags.Samples = None,
+    pins: flags.Pins = None,
+    dense: flags.Dense = False,
     break_cycles: Annotated[
         bool, Option("--break-cycles", help="Write Splits as Slices, for TVM's own partitioner.")
     ] = False,
+    strict: flags.Strict = False,
     as_json: flags.Json = False,
     verbose: flags.Verbose = False,
 ) -> None:
     """Write a model's static, folded graph as plain ONNX."""
     with command(as_json, verbose) as show:
-        options = flags.model_options(shapes, constants, outputs, precision, inputs)
+        options = flags.model_options(shapes, constants, outputs, precision, inputs, pins, dense)
 
         from harness.evaluate.simplify import simplify
         from harness.graph.source import locate
 
-        result = simplify(locate(model), output, options, break_cycles)
+        result = simplify(locate(model), output, options, break_cycles, strict)
         reports.warn_of(result.findings)
         for warning in result.check.warnings if result.check else ():
             log.warning(warning)

@@ -8,14 +8,13 @@ from tvm.ir import IRModule
 
 from harness import artifact
 from harness.arrays import write_arrays
-from harness.artifact import Manifest, TensorSpec
+from harness.artifact import GUARD_PREFIX, Manifest, TensorSpec
 from harness.compiler.cpu.target import baseline_cpu, choose_cpu
 from harness.compiler.cuda.nvrtc import nvrtc_version, require_known_arch
 from harness.compiler.importer import import_model
 from harness.compiler.library import has_branches, write_cpu_library, write_cuda_library
 from harness.compiler.offload.flow import check_exclusions, offload, require_full, write_regions
 from harness.compiler.tail import report_tail, sampled_flops, write_tail
-from harness.errors import CheckError
 from harness.graph import source
 from harness.graph.edit import all_nodes, constant_of, spec_of
 from harness.graph.passes.break_cycles import break_cycles
@@ -31,8 +30,6 @@ from harness.version import __version__
 
 DEFAULT_ARCH = "sm_80"
 _CONSTANTS = "constants.npz"
-# Findings about the machine, not the model, do not fail --strict.
-_ABOUT_THE_MACHINE = ("default_arch", "engines_deferred", "unlisted_gpu")
 
 
 def build(
@@ -72,7 +69,8 @@ class _Build:
             self._dump("partitioned", partition.module)
         report.fallback += report_tail(tail, journal) if tail else []
         require_full(options, report)
-        self._enforce_strict()
+        if options.strict:
+            journal.require_no_findings()
         if not options.dry_run:
             with artifact.staged_folder(output) as folder:
                 manifest = self._manifest(model, output_specs)
@@ -116,22 +114,17 @@ class _Build:
         break_cycles(model)
         return model
 
-    def _enforce_strict(self) -> None:
-        found = [item for item in self.journal.findings if item.kind not in _ABOUT_THE_MACHINE]
-        if self.options.strict and found:
-            lines = "".join(f"\n  {item.node or item.kind}: {item.message}" for item in found)
-            raise CheckError(f"--strict is given, and the model has findings:{lines}")
-
     def _manifest(self, model: ir.Model, outputs: list[TensorSpec]) -> Manifest:
         return Manifest(
             self.options.target,
             self.model_options.precision,
             self.report.arch,
             list(map(spec_of, model.graph.inputs)),
-            outputs,
+            [spec for spec in outputs if not spec.name.startswith(GUARD_PREFIX)],
             artifact.sha256(self.path),
             self.versions,
             {"machine": self.cpu.machine, "features": list(self.cpu.features)},
+            guards=[spec for spec in outputs if spec.name.startswith(GUARD_PREFIX)],
             rewrites=self.journal.rewrites,
             metadata=dict(model.metadata_props),
         )

@@ -13,7 +13,7 @@ from harness.graph import source
 from harness.graph.analysis.samples import checked_samples
 from harness.graph.edit import constant_of, spec_of
 from harness.graph.passes.break_cycles import break_cycles
-from harness.graph.prepare import count_operators, prepare
+from harness.graph.prepare import count_operators, drop_guards, prepare
 from harness.journal import Finding, Journal
 from harness.options import ModelOptions
 
@@ -34,13 +34,18 @@ class _MismatchError(Exception):
     pass
 
 
-def simplify(path: Path, output: Path, options: ModelOptions, dissolve_splits: bool) -> Simplified:
+def simplify(
+    path: Path, output: Path, options: ModelOptions, dissolve_splits: bool, strict: bool = False
+) -> Simplified:
     if output.exists() and output.samefile(path):
         raise InputError(f"-o would replace the model {path}. Choose another name.")
     journal, model = Journal(), source.load(path)
     before = count_operators(model)
     fixed = [value for value in model.graph.inputs if value.name in options.constants]
     prepare(model, options, journal)
+    drop_guards(model)
+    if strict:
+        journal.require_no_findings()
     if dissolve_splits:
         break_cycles(model)
     inputs: list[TensorSpec] = list(map(spec_of, model.graph.inputs))

@@ -3,15 +3,19 @@
 from collections import Counter
 
 import onnx_ir as ir
+from onnx_ir.passes import common
 
+from harness.artifact import GUARD_PREFIX
+from harness.graph.analysis.routers import frozen_routers
 from harness.graph.analysis.samples import checked_samples, sample_inputs
 from harness.graph.edit import all_nodes, operands
+from harness.graph.passes.densify import densify
 from harness.graph.passes.fix_inputs import fix_inputs
 from harness.graph.passes.fold_constants import fold_constants
 from harness.graph.passes.select_outputs import select_outputs
 from harness.graph.passes.to_fp16 import to_fp16
 from harness.journal import Journal
-from harness.options import ModelOptions
+from harness.options import ModelOptions, require_choice
 
 
 def prepare(model: ir.Model, options: ModelOptions, journal: Journal) -> None:
@@ -19,8 +23,19 @@ def prepare(model: ir.Model, options: ModelOptions, journal: Journal) -> None:
         if options.outputs:
             select_outputs(model, options.outputs, journal)
         fix_inputs(model, options.shapes, options.constants, journal)
-        fold_constants(model, journal)
+        branches = [str(node.name) for node in all_nodes(model) if node.op_type == "If"]
+        for name in options.pin_if:
+            require_choice("If node", name, branches)
+        fold_constants(model, journal, options.pin_if)
         _report_float64(model, journal)
+        journal.findings += frozen_routers(model)
+    if options.dense:
+        with journal.stage("dense", "Computing every expert"):
+            densify(
+                model,
+                checked_samples(model, list(options.samples)) or sample_inputs(model, 8),
+                journal,
+            )
     if options.precision == "fp16":
         with journal.stage("fp16", "Scanning value ranges for FP16"):
             samples = checked_samples(model, list(options.samples)) or sample_inputs(model)
@@ -36,6 +51,14 @@ def _report_float64(model: ir.Model, journal: Journal) -> None:
                 f"{node.op_type} works on float64 at run time. It keeps that precision, so it "
                 "cannot run on TensorRT; cast to float32 before exporting if you do not need it.",
             )
+
+
+def drop_guards(model: ir.Model) -> None:
+    """Plain ONNX has no way to fail where a pinned branch is not the one to take."""
+    model.graph.outputs[:] = [
+        v for v in model.graph.outputs if not str(v.name).startswith(GUARD_PREFIX)
+    ]
+    common.RemoveUnusedNodesPass()(model)
 
 
 def count_operators(model: ir.Model) -> dict[str, int]:

@@ -87,13 +87,14 @@ def _map_external_data(model: ir.Model) -> None:
 
 
 def _normalise(model: ir.Model) -> None:
-    version = model.opset_imports.pop("ai.onnx", None) or model.opset_imports.get("", 0)
-    if version < _OLDEST_OPSET:
+    version = model.opset_imports.pop("ai.onnx", None) or model.opset_imports.get("", _OLDEST_OPSET)
+    ops = {node.op_type for node in all_nodes(model) if onnx.defs.has(node.op_type, _OLDEST_OPSET)}
+    if any(onnx.defs.get_schema(op, _OLDEST_OPSET).since_version > version for op in ops):
         raise InputError(
             f"The model uses opset {version}, and {_OLDEST_OPSET} is the oldest that is read. "
             "Export it again, or upgrade it with onnx.version_converter."
         )
-    model.opset_imports[""] = version
+    model.opset_imports[""] = max(version, _OLDEST_OPSET)
     # Before IR version 4 every initializer had to be an input as well.
     model.ir_version = max(model.ir_version, 4)
     model.graph.sort()

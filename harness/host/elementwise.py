@@ -24,8 +24,8 @@ def _divide(a: Any, b: Any) -> Any:
 
 _PLAIN: dict[str, Callable[..., Any]] = {
     name: getattr(np, name.lower())
-    for name in "Abs Acos Acosh Add Asin Asinh Atan Atanh Ceil Cos Cosh Equal Exp Expm1 Floor Greater "
-    "IsNaN Less Log Log1p Reciprocal Round Sign Sin Sinh Sqrt Tan Tanh Where".split()
+    for name in "Abs Acos Acosh Add Asin Asinh Atan Atanh Ceil Cos Cosh Equal Exp Expm1 "
+    "Floor Greater IsNaN Less Log Log1p Reciprocal Round Sign Sin Sinh Sqrt Tan Tanh Where".split()
 } | {
     "And": np.logical_and,
     "BitwiseAnd": np.bitwise_and,
@@ -67,6 +67,14 @@ def plain(call: Call, *operands: Any) -> Any:
 @computes("Cast")
 def cast(call: Call, x: Any) -> Any:
     return x.astype(call.attr("dtype"))
+
+
+@computes("IsInf")
+def is_inf(call: Call, x: Any) -> Any:
+    signs = [
+        sign for sign, name in ((1, "positive"), (-1, "negative")) if call.attr(f"detect_{name}", 1)
+    ]
+    return np.isin(x, [sign * math.inf for sign in signs])
 
 
 @computes("Mod")

@@ -26,7 +26,7 @@ def computes(*ops: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
 
 @dataclass(frozen=True)
 class Program:
-    """`graph` has `inputs`, `outputs` and `nodes`; a node also has `op`, `name` and `attributes`."""
+    """`graph` has `inputs`, `outputs` and `nodes`; a node has `op`, `name` and `attributes`."""
 
     graph: Graph
     opset: int

@@ -47,9 +47,8 @@ def build(report: "BuildReport") -> None:
         built = f"; {_count(engines, 'engine')} built by {report.tensorrt}" if engines else ""
         share = f"{report.offloaded_flops_share:.1%} of the FLOPs"
         say(f"TensorRT: {_count(len(report.regions), 'region')} with {share}{built}")
-        say(
-            f"Left off TensorRT: {_count(len(report.fallback), 'node') if report.fallback else 'nothing'}"
-        )
+        left = _count(len(report.fallback), "node") if report.fallback else "nothing"
+        say(f"Left off TensorRT: {left}")
     if report.fallback:
         rows = [(item.node, item.op, item.reason) for item in report.fallback]
         table(("node", "operator", "reason"), rows[:_MOST_ROWS])

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import tvm_ffi
 
-from harness.artifact import Artifact
+from harness.artifact import Artifact, TensorSpec
 from harness.machine import allowed_cpus, usable_threads
 from harness.runtime.feeds import array_at, require_on_host
 from harness.runtime.vm import CPU, VirtualMachine, empty_tensor, require_runnable
@@ -20,10 +20,10 @@ class CpuExecutor:
     def __init__(self, artifact: Artifact, threads: int | None) -> None:
         require_runnable(artifact)
         self.threads = usable_threads(threads)
-        self._specs = artifact.manifest.inputs
+        self._specs, self._results = artifact.manifest.inputs, artifact.manifest.library_outputs
         self._machine = VirtualMachine(artifact, (CPU, 0))
         self._inputs = [empty_tensor(spec.shape, spec.dtype, (CPU, 0)) for spec in self._specs]
-        self._views = [host_view(tensor) for tensor in self._inputs]
+        self._views = list(map(_view, self._inputs, self._specs))
         self._thread = ThreadPoolExecutor(1, "harness-session")
         configure = tvm_ffi.get_global_func("runtime.config_threadpool")
         cpus = [str(cpu) for cpu in allowed_cpus()]
@@ -37,12 +37,12 @@ class CpuExecutor:
         for view, array in zip(self._views, inputs, strict=True):
             np.copyto(view, array)
         outputs = self._machine(self._inputs)
-        return [host_view(outputs[index]).copy() for index in wanted]
+        return [_view(outputs[index], self._results[index]).copy() for index in wanted]
 
     def close(self) -> None:
         self._thread.shutdown()
         del self._machine, self._views, self._inputs
 
 
-def host_view(tensor: Any) -> np.ndarray:
-    return array_at(tensor.data_ptr(), str(tensor.dtype), tuple(tensor.shape))
+def _view(tensor: Any, spec: TensorSpec) -> np.ndarray:
+    return array_at(tensor.data_ptr(), spec.dtype, spec.shape)

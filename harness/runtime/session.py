@@ -4,7 +4,7 @@ import threading
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol, Self
 
-from harness.artifact import Artifact, TensorSpec
+from harness.artifact import GUARD_PREFIX, Artifact, TensorSpec
 from harness.errors import InputError
 from harness.options import require_choice
 from harness.runtime.feeds import ordered_inputs
@@ -49,17 +49,28 @@ class Session:
         for name in output_names or ():
             require_choice("output", name, self._positions)
         wanted = [self._positions[name] for name in output_names or ()]
-        wanted = wanted or list(range(len(self.artifact.manifest.outputs)))
+        count = len(self.artifact.manifest.outputs)
+        wanted = wanted or list(range(count))
         inputs = ordered_inputs(self.artifact.manifest.inputs, input_feed)
+        guards = self.artifact.manifest.guards
+        if on_device and (self._tail or guards):
+            raise InputError("This model ends on the host, so its results cannot stay on a GPU.")
+        results = self._compute(inputs, [*wanted, *range(count, count + len(guards))], on_device)
+        for guard, holds in zip(guards, results[len(wanted) :], strict=True):
+            if not holds.all():
+                node = guard.name.removeprefix(GUARD_PREFIX)
+                raise InputError(
+                    f"These inputs do not take the branch that '{node}' is pinned to. "
+                    "Compile without that --pin-if."
+                )
+        return results[: len(wanted)]
+
+    def _compute(self, inputs: list[Any], wanted: list[int], on_device: bool) -> list[Any]:
         with self._lock:
             if not self._is_open:
                 raise InputError("This session is closed. Load the artifact again.")
             if self._tail is None:
                 return self.executor.run(inputs, wanted, on_device)
-            if on_device:
-                raise InputError(
-                    "This model ends on the host, so its results cannot stay on a GPU."
-                )
             handed = self.executor.run(inputs, list(range(len(self._tail.graph["inputs"]))), False)
         results = self._tail(handed)
         return [results[index] for index in wanted]

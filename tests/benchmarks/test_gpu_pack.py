@@ -72,7 +72,7 @@ def test_every_family_under_address_sanitizer(tmp_path, monkeypatch, seed, preci
     assert kinds == {"Convolution", "Product", "Pool", "Normalise", "Copy"}
 
 
-@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize("dtype", ["float16", pytest.param("float32", marks=pytest.mark.slow)])
 def test_every_tile(tmp_path, dtype):
     net = Network()
     x = net.op("Relu", net.input("x", net.random.random((1, 72, 13, 11), np.float32)))

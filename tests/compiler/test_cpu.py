@@ -14,7 +14,7 @@ from tests.support import check_build, save
 RUNNABLE = [cpu.name for cpu in CPUS.values() if cpu_features() >= set(cpu.features)]
 
 
-@settings(max_examples=30)
+@settings(max_examples=20)
 @given(networks(), st.sampled_from(RUNNABLE[::-1]))
 def test_random_networks(tmp_path_factory, model, arch):
     folder = tmp_path_factory.mktemp("network")

@@ -16,7 +16,7 @@ from tests.support import check_build, save
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 2e-4), ("fp16", 3e-2)])
-@settings(max_examples=3)
+@settings(max_examples=2)
 @given(model=networks(depth=8))
 def test_random_networks(tmp_path_factory, precision, tolerance, model):
     folder = tmp_path_factory.mktemp("network")

@@ -49,3 +49,9 @@ def test_what_cannot_compile_names_its_node(tmp_path):
     text = "g (float[2,2] x) => (float[2,2] y) { [mystery] y = com.example.Twist(x) }"
     with pytest.raises(harness.InputError, match=r"'mystery' \(Twist\).*custom operator"):
         harness.compile(save(text, tmp_path), "cpu", tmp_path / "out")
+
+
+def test_extremes_of_infinities(tmp_path):
+    text = """g (float[2] x) => (float high, int64 place) {
+        high = ReduceMax<keepdims=0>(x)  place = ArgMax<keepdims=0>(x) }"""
+    check_build(save(text, tmp_path), tmp_path, "cpu", [{"x": np.float32([-np.inf] * 2)}])

@@ -20,7 +20,7 @@ def tinted():
     random = np.random.default_rng(0)
     images = (
         0.5 * random.normal(size=(1, 3, 64, 64)) + random.normal(size=(1, 3, 1, 1))
-        for _ in range(4)
+        for _ in range(24)
     )
     return [{"images": image.astype(np.float32)} for image in images]
 
@@ -30,7 +30,7 @@ def seeded(tmp_path_factory):
     return save(yolo11n_seg(), tmp_path_factory.mktemp("seeded"))
 
 
-@pytest.fixture(params=["seeded", "exported"])
+@pytest.fixture(params=["seeded", pytest.param("exported", marks=pytest.mark.slow)])
 def segmenter(request, tmp_path):
     is_ours = request.param == "seeded"
     return request.getfixturevalue("seeded") if is_ours else shared_model("yolo11n-seg", tmp_path)
@@ -59,6 +59,7 @@ def test_fp16_is_one_engine(segmenter, tmp_path):
     assert_fp16_is_close(report, segmenter)
 
 
+@pytest.mark.slow
 def test_native_fp16_has_few_launches_on_tensor_cores(seeded, tmp_path):
     report = harness.compile(seeded, "cuda", tmp_path / "out", precision="fp16", arch="sm_90")
     kernels = report.kernels
@@ -116,6 +117,29 @@ def test_exports_that_stock_tvm_splits_or_refuses(name, target, tmp_path):
     )
     if target == "trt":
         assert_whole(report)
+
+
+@pytest.mark.parametrize("target", ["trt", pytest.param("cpu", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("name", "share"), [("yolo11n-nms", 0.99), ("maskrcnn-tiny", 0.5)])
+def test_detectors_that_tensorrt_alone_refuses(name, share, target, tmp_path):
+    report = cli_json(
+        "compile", shared_model(name, tmp_path), "--target", target, "-o", tmp_path / "out"
+    )
+    assert target == "cpu" or (
+        len(report["regions"]),
+        report["offloaded_flops_share"] >= share,
+    ) == (1, True)
+    assert cli_json("verify", tmp_path / "out", "--emulate")["passed"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["moe-if", "moe-sparse", "moe-frozen"])
+def test_mixtures_of_experts(name, tmp_path):
+    path = shared_model(name, tmp_path)
+    report, _ = check_build(path, tmp_path, "cpu", tinted(), 2e-3)
+    lost = [finding.missing for finding in report.findings if finding.kind == "frozen_router"]
+    assert lost == ([[0, 1], [0, 2, 3, 4, 6, 7]] if name == "moe-frozen" else [])
+    assert_whole(check_build(path, tmp_path, "trt", tinted(), 2e-3, dense=True)[0])
 
 
 def test_no_float64_is_left_in_yolo_nas(tmp_path):

@@ -112,7 +112,7 @@ def modulo(node: Node) -> Expr:
     shape, floored = node.out_shape(), not node.attr("fmod", 0)
 
     def remainder(a: Expr, b: Expr) -> Expr:
-        truncated = tirx.fmod(a, b)
+        truncated = tirx.call_pure_extern("float64", "fmod", a, b)
         if not floored:
             return truncated
         wraps = tirx.any(tirx.all(truncated < 0, b > 0), tirx.all(truncated > 0, b < 0))
@@ -122,8 +122,7 @@ def modulo(node: Node) -> Expr:
         a, b = topi.broadcast_to(a, shape), topi.broadcast_to(b, shape)
         return te.compute(shape, lambda *index: remainder(a[index], b[index]))
 
-    wide = "float64" if node.dtype() == "float64" else "float32"
-    result = node.kernel(compute, node.astype(node[0], wide), node.astype(node[1], wide))
+    result = node.kernel(compute, *(node.astype(x, "float64") for x in node.inputs))
     return node.astype(result, node.dtype())
 
 

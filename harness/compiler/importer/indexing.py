@@ -25,7 +25,7 @@ def gather(node: Node) -> Expr:
     if known is not None and np.all(np.diff(known.ravel() % size) == 1):
         start = int(known.flat[0]) % size
         return node.reshape(node.slice(node[0], axis, start, start + known.size), node.out_shape())
-    return R.take(node[0], indices, axis, mode="wrap" if known is None else "fast")
+    return R.take(node[0], indices, axis, mode="wrap")
 
 
 @converts("GatherElements")
@@ -38,7 +38,7 @@ def gather_elements(node: Node) -> Expr:
 def gather_nd(node: Node) -> Expr:
     batch_dims = node.attr("batch_dims", 0)
     sizes = node.shape()[batch_dims : batch_dims + node.shape(1)[-1]]
-    return R.gather_nd(node[0], _indices(node, sizes), batch_dims)
+    return R.gather_nd(node[0], node.astype(_indices(node, sizes), "int64"), batch_dims)
 
 
 @converts("Scatter", "ScatterElements", "ScatterND")
@@ -46,6 +46,8 @@ def scatter(node: Node) -> Expr:
     if 0 in node.shape(2):
         return node[0]
     reduction = node.attr("reduction", "none").replace("none", "update")
+    if reduction not in ("update", "add", "mul", "max", "min"):
+        node.refuse(f"its reduction '{reduction}' is not implemented.")
     if node.op == "ScatterND":
         return R.scatter_nd(
             node[0], _indices(node, node.shape()[: node.shape(1)[-1]]), node[2], reduction

@@ -158,6 +158,8 @@ def average_pool(node: Node) -> Expr:
     ):
         starts = np.arange(count)[:, None] * window.strides[axis] - window.before[axis]
         taps = starts + np.arange(window.kernel[axis]) * window.dilations[axis]
+        if count_padding and window.dilations[axis] > 1 and taps.max() >= size + window.after[axis]:
+            node.refuse("ONNX does not settle whether its dilated taps beyond the padding count.")
         low, high = (
             (-window.before[axis], size + window.after[axis]) if count_padding else (0, size)
         )

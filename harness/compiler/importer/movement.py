@@ -72,6 +72,9 @@ def pad(node: Node) -> Expr:
     widths[list(node.setting("axes", 3, range(len(shape))))] = np.reshape(
         node.setting("pads", 1), (2, -1)
     ).T
+    # A cut that is longer than its axis goes on into the padding at the other end.
+    excess = np.minimum(widths + np.array(shape)[:, None], 0)
+    widths += excess[:, ::-1] - excess
     for axis, (before, after) in enumerate(np.maximum(-widths, 0).tolist()):
         result = node.slice(result, axis, before, shape[axis] - after)
         shape[axis] -= before + after
@@ -82,6 +85,10 @@ def pad(node: Node) -> Expr:
             result = R.take(result, constant(sources), axis)
         return result
     fill = node.array(2) if node.has(2) else np.array(node.attr("value", 0))
+    if 0 in shape:
+        return R.broadcast_to(
+            node.reshape(node[2], ()) if node.has(2) else node.number(fill), node.out_shape()
+        )
     if fill is not None and not fill.any():
         return node.pad(result, widths.tolist())
     if fill is not None and node.dtype() in ("float16", "float32"):

@@ -119,7 +119,10 @@ def lp_normalization(node: Node) -> Expr:
 @converts("MeanVarianceNormalization")
 def mean_variance_normalization(node: Node) -> Expr:
     x, axes = widened(node, node[0]), list(node.attr("axes", (0, 2, 3)))
-    deviation = R.add(R.sqrt(R.variance(x, axes, keepdims=True)), node.number(1e-9, dtype_of(x)))
+    deviation = R.add(
+        R.sqrt(R.variance(x, axes, keepdims=True)),
+        node.number(node.attr("epsilon", 1e-9), dtype_of(x)),
+    )
     return node.astype(
         R.divide(R.subtract(x, R.mean(x, axes, keepdims=True)), deviation), node.dtype()
     )

@@ -71,10 +71,13 @@ def global_pool(node: Node) -> Expr:
 def arg_extreme(node: Node) -> Expr:
     operator, axis = R.argmax if node.op == "ArgMax" else R.argmin, node.axis(0)
     keepdims = bool(node.attr("keepdims", 1))
-    if not node.attr("select_last_index", 0):
-        return operator(node[0], axis, keepdims)
-    last = node.number(node.shape()[axis] - 1, "int64")
-    return R.subtract(last, operator(node.flip(node[0], axis), axis, keepdims))
+    from_the_end = node.attr("select_last_index", 0)
+    found = operator(node.flip(node[0], axis) if from_the_end else node[0], axis, keepdims)
+    # TVM gives -1 where all values are infinite.
+    found = R.maximum(found, node.number(0, "int64"))
+    return (
+        R.subtract(node.number(node.shape()[axis] - 1, "int64"), found) if from_the_end else found
+    )
 
 
 @converts("TopK")

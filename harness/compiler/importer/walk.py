@@ -42,7 +42,7 @@ class Imported:
 
 
 def import_model(model: ir.Model) -> Imported:
-    walk = _Walk(edit.opset(model))
+    walk = _Walk(model)
     parameters = []
     for index, value in enumerate(model.graph.inputs):
         if numpy_type(value) not in _TYPES:
@@ -58,14 +58,14 @@ def import_model(model: ir.Model) -> Imported:
 
 
 class _Walk:
-    def __init__(self, opset: int) -> None:
-        self.opset, self.builder = opset, relax.BlockBuilder()
+    def __init__(self, model: ir.Model) -> None:
+        self.main, self.opset, self.builder = model.graph, edit.opset(model), relax.BlockBuilder()
         self.values: dict[ir.Value, Expr] = {}
         self.origins: dict[Expr, Origin] = {}
 
     def graph(self, graph: ir.Graph) -> Expr:
         bindings = [binding for node in graph for binding in self._node(node)]
-        outputs = self.builder.normalize(relax.Tuple([self._lookup(v) for v in graph.outputs]))
+        outputs = self.builder.normalize(relax.Tuple(list(map(self._result, graph.outputs))))
         result = relax.Var("outputs", outputs.ty)
         bindings.append(relax.VarBinding(result, outputs))
         blocks = [
@@ -75,6 +75,11 @@ class _Walk:
             )
         ]
         return sequence(blocks, result)
+
+    def _result(self, value: ir.Value) -> Expr:
+        """TVM cannot store an empty constant. The runtime knows the shape, and reads nothing."""
+        is_empty = 0 in (edit.static_shape(value) or ()) and value.graph is self.main
+        return constant(np.zeros(1, numpy_type(value))) if is_empty else self._lookup(value)
 
     def _lookup(self, value: ir.Value) -> Expr:
         if value not in self.values:

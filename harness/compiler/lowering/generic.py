@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from tvm import relax, te, tirx
+from tvm import relax, te, tirx, topi
 from tvm.ir import IRModule
 from tvm.relax import op as R
 
@@ -46,6 +46,8 @@ def fuse_the_rest(module: IRModule, on_gpu: bool) -> IRModule:
     }
     module = tidy(rewrite_blocks(module, replacing(rules)))
     ours = {"relax.gather_elements": _gather_elements, "relax.gather_nd": _gather_nd}
+    ours["relax.take"] = _take
+    ours |= dict.fromkeys(("relax.max", "relax.min"), _extreme)
     for step in (
         relax.transform.LegalizeOps(ours),
         relax.transform.AnnotateTIROpPattern(),
@@ -94,9 +96,36 @@ def _normalised(emitter: Emitter, call: Expr) -> Expr:
     return R.add(R.multiply(R.divide(centred, spread), scale), shift)
 
 
+def _extreme(builder: Any, call: Expr) -> Expr:
+    """TVM starts from the largest finite number, so its maximum of -inf is not -inf."""
+    is_max, shape, dtype = op_name(call) == "relax.max", shape_of(call.args[0]), dtype_of(call)
+    axes = range(len(shape)) if call.attrs.axis is None else ints(call.attrs.axis)
+    axes = [axis % len(shape) for axis in axes]
+    limits = (-np.inf, np.inf) if "float" in dtype else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    start = tirx.const(limits[0 if is_max else 1], dtype)
+    reducer = te.comm_reducer(tirx.Max if is_max else tirx.Min, lambda _: start)
+
+    def compute(x: Any) -> Any:
+        over = {axis: te.reduce_axis((0, x.shape[axis])) for axis in axes}
+        kept = [axis for axis in range(len(shape)) if call.attrs.keepdims or axis not in over]
+
+        def element(*at: Any) -> Any:
+            index = dict(zip(kept, at, strict=True)) | {axis: r.var for axis, r in over.items()}
+            return reducer(x(*map(index.get, range(len(shape)))), axis=list(over.values()))
+
+        return te.compute(call.ty.shape.values, element)
+
+    return builder.call_te(compute, call.args[0], primfunc_name_hint="extreme")
+
+
 def _wrapped(index: Any, size: Any) -> Any:
     """Negative indices count from the end, and none leaves the tensor."""
     return tirx.floormod(index.astype("int64"), size)
+
+
+def _take(builder: Any, call: Expr) -> Expr:
+    """In TVM's `fast` mode it prints a warning."""
+    return builder.call_te(topi.take, *call.args, call.attrs.axis, mode="wrap")
 
 
 def _gather_elements(builder: Any, call: Expr) -> Expr:

@@ -10,7 +10,7 @@ from harness.options import Shape
 
 
 def macs(node: ir.Node) -> int:
-    """Multiply-accumulates of a convolution, product or recurrence on static shapes; otherwise 0."""
+    """Multiply-accumulates of a convolution, product or recurrence on static shapes, or 0."""
     inputs, result = list(map(static_shape, node.inputs)), static_shape(node.outputs[0])
     return macs_of(node.op_type, inputs, result, attribute(node, "transA", 0))
 

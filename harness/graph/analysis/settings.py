@@ -35,7 +35,8 @@ _SETTINGS = {
 }
 # Arithmetic on sizes passes through these. Past any other operator, a setting comes from data.
 _ON_SIZES = frozenset(
-    "Add Cast Ceil Concat Div Floor Gather Identity Max Min Mul Neg Reshape Slice Squeeze Sub Unsqueeze".split()
+    "Add Cast Ceil Concat Div Floor Gather Identity Max Min Mul Neg Reshape Slice Squeeze "
+    "Sub Unsqueeze".split()
 )
 
 

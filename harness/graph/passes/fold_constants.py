@@ -9,11 +9,13 @@ sweep reaches the fixed point, in time linear in the number of nodes.
 """
 
 import math
+from collections.abc import Mapping
 
 import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common
 
+from harness.artifact import GUARD_PREFIX
 from harness.errors import InputError
 from harness.graph.analysis.shapes import infer_outputs
 from harness.graph.edit import (
@@ -40,13 +42,23 @@ _RESHAPES = frozenset({"Reshape", "Squeeze", "Unsqueeze", "Flatten"})
 _UNKNOWN_SIZE = -1
 
 
-def fold_constants(model: ir.Model, journal: Journal) -> None:
-    _Folder(model, journal).sweep(model.graph, certain_to_run=True)
+def fold_constants(
+    model: ir.Model, journal: Journal, pins: Mapping[str, str] | None = None
+) -> None:
+    """The condition of each pinned If becomes an output, named GUARD_PREFIX and the node's name."""
+    folder = _Folder(model, journal, dict(pins or {}))
+    folder.sweep(model.graph, certain_to_run=True)
+    if folder.pins:
+        raise InputError(
+            f"--pin-if: {', '.join(folder.pins)} lies in a branch or loop that is not pinned."
+        )
+    model.graph.outputs.extend(folder.guards)
     common.RemoveUnusedNodesPass()(model)
 
 
 class _Folder:
-    def __init__(self, model: ir.Model, journal: Journal) -> None:
+    def __init__(self, model: ir.Model, journal: Journal, pins: dict[str, str]) -> None:
+        self.pins, self.guards = pins, list[ir.Value]()
         self.editor, self.opset, self.journal = Editor(model), opset(model), journal
 
     def sweep(self, graph: ir.Graph, certain_to_run: bool) -> None:
@@ -81,6 +93,8 @@ class _Folder:
     def _visit(self, node: ir.Node, certain_to_run: bool) -> None:
         if node.domain != "":
             infer_outputs(node, self.opset)
+        elif node.op_type == "If" and node.name in self.pins and certain_to_run:
+            self._pin(node, self.pins.pop(node.name))
         elif node.op_type == "If" and (condition := constant_of(node.inputs[0])) is not None:
             taken = attribute(node, "then_branch" if condition.all() else "else_branch")
             self._inline(node, taken, certain_to_run)
@@ -111,6 +125,20 @@ class _Folder:
         renamed = [output.producer() for output in graph.outputs if output.name in aliases]
         for inner in (*nodes, *filter(None, renamed)):
             self._try(inner, certain_to_run)
+
+    def _pin(self, node: ir.Node, branch: str) -> None:
+        known = constant_of(node.inputs[0])
+        if known is not None and bool(known.all()) != (branch == "then"):
+            raise InputError(f"--pin-if: with these shapes, '{node.name}' never takes '{branch}'.")
+        guard = self.editor.node("Not" if branch == "else" else "Identity", operands(node), "guard")
+        guard.outputs[0].name = f"{GUARD_PREFIX}{node.name}"
+        node.prepend(guard)
+        infer_outputs(guard, self.opset)
+        self.guards.append(guard.outputs[0])
+        self.journal.rewrote(
+            "pinned_if", node.name, f"'{node.name}' always takes its {branch} branch."
+        )
+        self._inline(node, attribute(node, f"{branch}_branch"), certain_to_run=True)
 
     def _simplify(self, node: ir.Node) -> None:
         if _passes_input_through(node):
@@ -188,7 +216,7 @@ class _Folder:
 
 
 def _type_parameters(node: ir.Node, body: ir.Graph) -> None:
-    """Exporters may leave them untyped. A carried shape may change from one iteration to the next."""
+    """Exporters may leave them untyped. A carried shape may change between iterations."""
     given = dict(zip(body.inputs, node.inputs, strict=False))
     for index, parameter in enumerate(body.inputs):
         if node.op_type == "Loop" and index < 2:

@@ -8,7 +8,7 @@ and so that a float64 chain is narrowed once, at its end.
 import numpy as np
 import onnx_ir as ir
 
-from harness.graph.edit import Editor, constant_of, is_constant, operands
+from harness.graph.edit import Editor, constant_of, is_constant, operand, operands
 from harness.journal import Journal
 
 _SAME_TYPE_OPERANDS = frozenset(
@@ -20,6 +20,9 @@ _SAME_TYPE_OPERANDS = frozenset(
 def mend_types(node: ir.Node, editor: Editor, journal: Journal) -> None:
     if node.op_type == "Range":
         _mend_range(node, editor, journal)
+    elif node.op_type == "Pad" and (axes := constant_of(operand(node, 3))) is not None:
+        # ONNX allows int32 here, and its own shape inference does not.
+        node.replace_input_with(3, editor.constant(f"{node.name}/axes", axes.astype(np.int64)))
     elif node.op_type in _SAME_TYPE_OPERANDS:
         _narrow_float64_constants(node, editor, journal)
 

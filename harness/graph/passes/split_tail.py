@@ -26,6 +26,10 @@ _LIMITS: dict[str, dict[str, tuple[Any, ...]]] = {
     "BatchNormalization": {"training_mode": (0,), "spatial": (1,)},
     "ConvTranspose": {"auto_pad": ("NOTSET", "VALID"), "output_shape": ()},
     "MaxPool": {"ceil_mode": (0,)},
+    **{
+        op: {"reduction": ("none", "add", "mul", "max", "min")}
+        for op in ("ScatterElements", "ScatterND")
+    },
     "Resize": {"keep_aspect_ratio_policy": ("stretch",)},
 }
 

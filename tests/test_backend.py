@@ -1,0 +1,28 @@
+import numpy as np
+import onnx
+
+from benchmarks.node_tests import load_cases, outcome
+from harness import backend
+from tests.support import parse
+
+
+def test_a_sample_of_onnxs_node_tests():
+    outcomes = {case.name: outcome(case) for case in load_cases()[::40]}
+    assert {name: o for name, o in outcomes.items() if o[0] in ("wrong", "crash")} == {}
+    assert sum(verdict == "pass" for verdict, _ in outcomes.values()) >= 0.85 * len(outcomes)
+
+
+def test_it_specialises_on_shapes_and_on_nothing_else():
+    text = """g (float[6] x, int64[2] shape, float k) => (float[?,?] y) {
+        r = Reshape(x, shape)  y = Mul(r, k) }"""
+    model, x = backend.prepare(parse(text)), np.arange(6, dtype=np.float32)
+    assert model.specialised_on == {"shape"}
+    for shape, k in (((2, 3), 2), ((3, 2), 2), ((3, 2), 5)):
+        np.testing.assert_array_equal(
+            model.run([x, np.int64(shape), np.float32(k)]).y, x.reshape(shape) * k
+        )
+
+
+def test_run_node():
+    (y,) = backend.run_node(onnx.helper.make_node("Neg", ["x"], ["y"]), [np.float32([1, -2])])
+    assert y.tolist() == [-1, 2]
