@@ -34,8 +34,7 @@ def flatten(call: Call, x: Any) -> Any:
 
 @computes("Squeeze", "Unsqueeze")
 def squeeze(call: Call, x: Any, given: Any = None) -> Any:
-    axes = call.setting("axes", given)
-    axes = None if axes is None else tuple(np.ravel(axes).astype(int))
+    axes = tuple(np.ravel(call.setting("axes", given, [])).astype(int))
     return np.squeeze(x, axes or None) if call.op == "Squeeze" else np.expand_dims(x, axes)
 
 

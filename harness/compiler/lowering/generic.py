@@ -99,8 +99,8 @@ def _normalised(emitter: Emitter, call: Expr) -> Expr:
 def _extreme(builder: Any, call: Expr) -> Expr:
     """TVM starts from the largest finite number, so its maximum of -inf is not -inf."""
     is_max, shape, dtype = op_name(call) == "relax.max", shape_of(call.args[0]), dtype_of(call)
-    axes = range(len(shape)) if call.attrs.axis is None else ints(call.attrs.axis)
-    axes = [axis % len(shape) for axis in axes]
+    given = range(len(shape)) if call.attrs.axis is None else ints(call.attrs.axis)
+    axes = [axis % len(shape) for axis in given]
     limits = (-np.inf, np.inf) if "float" in dtype else (np.iinfo(dtype).min, np.iinfo(dtype).max)
     start = tirx.const(limits[0 if is_max else 1], dtype)
     reducer = te.comm_reducer(tirx.Max if is_max else tirx.Min, lambda _: start)

@@ -173,4 +173,6 @@ def _select_rows(scatter: ir.Node, holder: ir.Value, editor: Editor) -> None:
         result = add(
             "Where", is_live, add("Add", result, picked) if reduction == "add" else picked, result
         )
-    editor.replace(scatter, [add("Reshape", result, shape)])
+    result = add("Reshape", result, shape)
+    result.type, result.shape = base.type, base.shape
+    editor.replace(scatter, [result])

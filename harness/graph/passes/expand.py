@@ -3,6 +3,8 @@
 Each function here puts that graph's nodes before the node, and returns them with their results.
 """
 
+from typing import Any
+
 import numpy as np
 import onnx
 import onnx.inliner
@@ -37,7 +39,7 @@ class _Splicer:
         inputs = list(dict.fromkeys(operands(node)))
         if op in CONVERTED or not onnx.defs.has(op, self.opset) or not all(v.type for v in inputs):
             return None
-        schema = onnx.defs.get_schema(op, self.opset)
+        schema: Any = onnx.defs.get_schema(op, self.opset)
         if not (schema.has_function or schema.has_context_dependent_function):
             return None
         outputs = [onnx.helper.make_empty_tensor_value_info(v.name) for v in node.outputs if v.name]
