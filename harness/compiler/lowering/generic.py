@@ -103,7 +103,9 @@ def _extreme(builder: Any, call: Expr) -> Expr:
     axes = [axis % len(shape) for axis in given]
     limits = (-np.inf, np.inf) if "float" in dtype else (np.iinfo(dtype).min, np.iinfo(dtype).max)
     start = tirx.const(limits[0 if is_max else 1], dtype)
-    reducer = te.comm_reducer(tirx.Max if is_max else tirx.Min, lambda _: start)
+    reducer = te.comm_reducer(
+        lambda a, b: (tirx.Max if is_max else tirx.Min)(a, b), lambda _: start
+    )
 
     def compute(x: Any) -> Any:
         over = {axis: te.reduce_axis((0, x.shape[axis])) for axis in axes}
