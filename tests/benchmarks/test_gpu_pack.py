@@ -63,7 +63,7 @@ def rehearse(model, folder, precision, candidates):
     return results
 
 
-@pytest.mark.parametrize("precision", ["fp16", "fp32"])
+@pytest.mark.parametrize("precision", ["fp16", pytest.param("fp32", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2, 3))])
 def test_every_family_under_address_sanitizer(tmp_path, monkeypatch, seed, precision):
     monkeypatch.setenv("HARNESS_SANITIZE", "1")

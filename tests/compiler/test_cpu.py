@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 import harness
 from harness.compiler.cpu.target import CPUS
 from harness.machine import cpu_features
+from models.network import Network
 from tests.compiler.networks import networks
 from tests.support import check_build, save
 
@@ -47,3 +48,22 @@ def test_a_norm_keeps_its_digits_under_a_large_offset(tmp_path):
     session = harness.load(harness.compile(save(text, tmp_path), "cpu", tmp_path / "out"))
     wanted = (np.arange(4) - 1.5) / np.sqrt(1.25)
     np.testing.assert_allclose(session.run(None, {"x": x})[0], [wanted] * 2, atol=1e-4)
+
+
+def test_rows_of_any_length(tmp_path):
+    net = Network()
+    outputs = {}
+    for length in (1, 2, 3, 5, 17, 31, 4099):
+        x = net.input(f"x{length}", np.ones((2, length), np.float32))
+        outputs[f"softmax{length}"] = net.op("Softmax", x)
+        outputs[f"norm{length}"] = net.op("LayerNormalization", x, x.sample[0] * 2, epsilon=0.1)
+    check_build(save(net.model(outputs), tmp_path), tmp_path, "cpu")
+
+
+@pytest.mark.parametrize("channels", [1, 3, 20])
+def test_comparisons_behind_a_layer(tmp_path, channels):
+    net = Network()
+    x = net.conv(net.input("x", net.random.random((1, 2, 4, 4), np.float32)), channels)
+    pooled = net.op("MaxPool", x, kernel_shape=[2, 2])
+    outputs = {"elu": net.op("Elu", pooled), "prelu": net.op("PRelu", net.conv(x, channels), [0.3])}
+    check_build(save(net.model(outputs), tmp_path), tmp_path, "cpu")

@@ -71,9 +71,9 @@ def _reduce(vectors: Vectors, term: Callable[[Any], Any], is_max: bool = False) 
     with loop(0, whole) as vector:
         include(term(vector * lanes))
     if rest:
-        # The last vector overlaps the one before it.
-        is_new = tirx.Ramp(0, 1, lanes) >= tirx.Broadcast(lanes - rest, lanes)
-        include(tirx.Select(is_new, term(vectors.channels - lanes), vectors.splat(neutral)))
+        # The last vector overlaps the one before it, so only its end counts.
+        both = [term(vectors.channels - lanes), vectors.splat(neutral)]
+        include(tirx.Shuffle(both, list(range(lanes - rest, 2 * lanes - rest))))
     folded = T.bind(vectors.load(total, 0))
     while lanes > 1:
         lanes //= 2

@@ -66,7 +66,9 @@ class Vectors:
                 else self.splat(x)
                 for x in step.operands
             ]
-            values.append(T.bind(self._apply(step.op, *operands)))
+            result = self._apply(step.op, *operands)
+            # TVM's analyser fails on a named vector of booleans.
+            values.append(result if step.op in ("less", "greater") else T.bind(result))
         for result in layer.results:
             place = self.span(result.layout.index(row, channel), result.layout.stride(1))
             T.buffer_store(writer[result.base], self.cast(values[-1], result.dtype), place)
