@@ -13,10 +13,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from benchmarks.gpu.kernels import Kernels
-from benchmarks.gpu.probes import holds, seeded
+from benchmarks.gpu.probes import holds, seeded_feeds
 from harness.arrays import read_arrays
 from harness.artifact import Artifact
 from harness.emulator.device import EmulatedDevice
@@ -52,7 +50,7 @@ def _model(
 ) -> dict[str, Any]:
     artifact = Artifact.open(folder / "artifact")
     manifest, result = artifact.manifest, Benchmark(cpu_name(), device.gpu.name, 1)
-    feeds = {s.name: np.abs(seeded(s.shape, s.dtype, n)) for n, s in enumerate(manifest.inputs)}
+    feeds = seeded_feeds(manifest.inputs)
 
     def pytorch(name: str) -> Runner:
         from benchmarks.gpu.torch_peer import torch_runner

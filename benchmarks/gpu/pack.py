@@ -13,7 +13,7 @@ import onnx
 
 import harness
 from benchmarks.gpu.cases import write_cases
-from benchmarks.gpu.probes import probe, seeded
+from benchmarks.gpu.probes import probe, seeded_feeds
 from harness.arrays import write_arrays
 from harness.artifact import Artifact, staged_folder
 from harness.bundle import contents
@@ -74,7 +74,7 @@ def _add_model(path: Path, arch: str, precision: str, payload: Path) -> dict[str
         harness.compile(path, "cuda", folder / "artifact", arch=arch, precision=precision)
     )
     reference, manifest = Reference.of(artifact), artifact.manifest
-    feeds = {s.name: np.abs(seeded(s.shape, s.dtype, n)) for n, s in enumerate(manifest.inputs)}
+    feeds = seeded_feeds(manifest.inputs)
     probes = []
     for index, result in enumerate(reference.runner().run(feeds)):
         places = np.random.default_rng(index).integers(result.size, size=min(_PROBES, result.size))

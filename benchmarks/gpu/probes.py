@@ -1,12 +1,21 @@
 """Seeded inputs, and spot checks of results: together far smaller than the tensors themselves."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from harness.artifact import TensorSpec
+from harness.options import Feeds
+
 
 def seeded(shape: Any, dtype: str, seed: int) -> np.ndarray:
     return (np.random.default_rng(seed).random(shape, np.float32) * 2 - 1).astype(dtype)
+
+
+def seeded_feeds(inputs: Sequence[TensorSpec]) -> Feeds:
+    """A model's inputs, the same where the pack is made and where it runs."""
+    return {s.name: np.abs(seeded(s.shape, s.dtype, n)) for n, s in enumerate(inputs)}
 
 
 def probe(
