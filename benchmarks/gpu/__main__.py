@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from benchmarks.gpu.pack import write_pack
-from harness.compiler.cuda.tiles import Tile
+from harness.compiler.cuda.problem import Tile
 from harness.compiler.cuda.tuning import SHIPPED, keep_records
 
 app = typer.Typer(add_completion=False)
@@ -22,10 +22,11 @@ def pack(
     arch: str = "sm_90",
     precision: str = "fp16",
     python: str | None = None,
-    candidates: Annotated[int, typer.Option(help="Tiles to try for each product.")] = 4,
+    candidates: Annotated[int, typer.Option(help="Tiles to try for each product.")] = 32,
+    kernels_only: Annotated[bool, typer.Option(help="Leave the weights out: only tune.")] = False,
 ) -> None:
     """Pack all that a GPU machine needs."""
-    size = write_pack(folder, models or [], arch, precision, python, candidates)
+    size = write_pack(folder, models or [], arch, precision, python, candidates, kernels_only)
     print(f"Wrote {folder} ({size / 1e6:.1f} MB). On the GPU, run: python {folder.name}")
 
 

@@ -13,13 +13,12 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from benchmarks.gpu.kernels import Kernels
+from benchmarks.gpu.kernels import Kernels, compiled
 from benchmarks.gpu.probes import holds, seeded_feeds
 from harness.arrays import read_arrays
 from harness.artifact import Artifact
 from harness.emulator.device import EmulatedDevice
-from harness.emulator.host_build import host_kernels
-from harness.errors import HarnessError
+from harness.errors import HarnessError, MachineError
 from harness.evaluate.gpu_peers import Opener, gpu_openers, try_opening
 from harness.evaluate.results import Benchmark, Skipped, conclude
 from harness.evaluate.runner import Runner
@@ -40,6 +39,7 @@ def _flags() -> argparse.Namespace:
         "--emulate", action="store_true", help="Rehearse on the CPU, with no times."
     )
     parser.add_argument("--no-peers", action="store_true", help="Some build engines for minutes.")
+    parser.add_argument("--sanitize", action="store_true", help="Also run compute-sanitizer.")
     parser.add_argument("--smoke", action="store_true", help="Only check the first model.")
     parser.add_argument("--seconds", type=float, default=450, help="Start nothing after this long.")
     return parser.parse_args()
@@ -114,17 +114,17 @@ def _measure(
         results["models"].append(_model(model, payload / model["name"], device, flags, peers))
     if flags.smoke:
         return
-    if flags.emulate:
-        image = bytes(host_kernels((payload / "cases.cu").read_text()))
-    else:
+    if flags.sanitize:
         results["compute_sanitizer"] = _sanitised(folder, payload)
-        image = (payload / "cases.cubin").read_bytes()
-    kernels = Kernels(device, image, is_timed=not flags.emulate)
-    for done, case in enumerate(plan["cases"]):
+    if not (flags.emulate or shutil.which("nvcc")):
+        raise MachineError("Kernels are compiled here to be timed alone, which needs nvcc.")
+    kernels = Kernels(device, plan["starts_early"], is_timed=not flags.emulate)
+    images = compiled(plan["cases"], payload, None if flags.emulate else plan["arch"])
+    for done, (case, image) in enumerate(images):
         if time.monotonic() > deadline:
             results["cases_not_run"] = len(plan["cases"]) - done
             break
-        results["kernels"] += kernels.measure(case)
+        results["kernels"] += kernels.measure(case, image)
 
 
 def main(folder: Path) -> None:
@@ -143,7 +143,7 @@ def main(folder: Path) -> None:
         sys.exit(error.exit_status)
     finally:
         # An hour on a GPU is scarce, so what was measured before a failure is kept.
-        flags.output.write_text(json.dumps(results, indent=1) + "\n")
+        flags.output.write_text(json.dumps(results) + "\n")
     wrong = [
         f"{row['kind']} {row['shape']} {row['tile']}"
         for row in results["kernels"]

@@ -18,6 +18,7 @@ from harness.arrays import write_arrays
 from harness.artifact import Artifact, staged_folder
 from harness.bundle import contents
 from harness.bundle.libraries import install_runtime
+from harness.compiler.cuda.gpus import overlaps_kernels
 from harness.evaluate.peers import static_model
 from harness.evaluate.reference import Reference
 from harness.evaluate.tolerance import Tolerance
@@ -35,6 +36,7 @@ def write_pack(
     precision: str,
     python: str | None,
     candidates: int,
+    kernels_only: bool = False,
 ) -> int:
     """Returns its size in bytes."""
     with (
@@ -44,9 +46,11 @@ def write_pack(
         payload = Path(scratch, "payload")
         payload.mkdir()
         models = models or [_seeded_model(batch, Path(scratch)) for batch in (1, 8)]
+        whole = [] if kernels_only else models
         plan = {
             "arch": arch,
-            "models": [_add_model(path, arch, precision, payload) for path in models],
+            "starts_early": overlaps_kernels(compute_capability(arch)),
+            "models": [_add_model(path, arch, precision, payload) for path in whole],
             "cases": write_cases(models, precision, compute_capability(arch), candidates, payload),
         }
         (payload / "plan.json").write_text(json.dumps(plan))

@@ -16,6 +16,8 @@ from harness.compiler.cpu.lower import lower_for_cpu
 from harness.compiler.cpu.target import Cpu
 from harness.compiler.cuda.lower import CudaLowering, cuda_target
 from harness.compiler.cuda.nvrtc import compile_source
+from harness.compiler.cuda.gpus import overlaps_kernels
+from harness.compiler.cuda.overlap import starting_early, with_waits
 from harness.compiler.cuda.source import with_templates
 from harness.compiler.dataflow import all_bindings, op_name
 from harness.compiler.lowering.pipeline import generate_code
@@ -48,20 +50,22 @@ def write_cuda_library(
     module: IRModule, capability: int, folder: Path, journal: Journal, dump: Dump
 ) -> CudaKernels | None:
     """None where engines do all the work."""
+    overlaps = overlaps_kernels(capability)
     with cuda_target(capability) as target:
         with journal.stage("lower", "Fusing and scheduling kernels"):
             lowering = CudaLowering(capability)
             module = lowering.lower(module)
         dump("lowered", module)
         with journal.stage("codegen", "Generating code"), _keeping_cuda_source():
-            executable = generate_code(module, target)
+            executable = generate_code(starting_early(module) if overlaps else module, target)
             _link(executable, folder)
     found = executable.mod._collect_from_import_tree(lambda inner: inner.kind == "cuda")
     if not found:
         return None
     spec = KernelSpec(f"sm_{capability}", "kernels.cu", "kernels.cubin", "kernels.ptx")
     with journal.stage("nvrtc", f"Compiling CUDA kernels for {spec.arch}"):
-        source = with_templates(str(found[0].inspect_source()))
+        source = str(found[0].inspect_source())
+        source = with_templates(with_waits(source) if overlaps else source)
         compiled = compile_source(source, capability)
     (folder / spec.source).write_text(source)
     (folder / spec.cubin).write_bytes(compiled.cubin)

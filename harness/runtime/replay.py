@@ -51,7 +51,7 @@ class Replay:
 
     def record(self, work: Work, obstacle: str | None = None) -> None:
         """`work` puts its launches on `stream`, and returns the tensors that they will fill."""
-        self._work, self.capture_obstacle = work, obstacle
+        self._work, self._graph, self.capture_obstacle = work, None, obstacle
         self._cuda.call("StreamSynchronize", None)  # Weights travel on the default stream.
         if obstacle is not None:
             return

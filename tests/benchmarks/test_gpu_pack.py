@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 from benchmarks.gpu.pack import write_pack
-from harness.compiler.cuda.tiles import tiles_for
 from harness.compiler.cuda.tuning import read_records
 from harness.emulator.host_build import sanitiser_environment
 from models.network import Network
@@ -72,13 +71,13 @@ def test_every_family_under_address_sanitizer(tmp_path, monkeypatch, seed, preci
     assert kinds == {"Convolution", "Product", "Pool", "Normalise", "Copy"}
 
 
-@pytest.mark.parametrize("dtype", ["float16", pytest.param("float32", marks=pytest.mark.slow)])
-def test_every_tile(tmp_path, dtype):
+@pytest.mark.parametrize("precision", ["fp16", pytest.param("fp32", marks=pytest.mark.slow)])
+def test_many_tiles(tmp_path, precision):
     net = Network()
     x = net.op("Relu", net.input("x", net.random.random((1, 72, 13, 11), np.float32)))
     model = net.model({"y": net.conv(x, 136, 3)})
-    results = rehearse(model, tmp_path, dtype.replace("float", "fp"), candidates=99)
-    assert len(results["kernels"]) == len(tiles_for(dtype))
+    results = rehearse(model, tmp_path, precision, candidates=8)
+    assert len({str(row["tile"]) for row in results["kernels"]}) == 8
 
     keep = [
         sys.executable,

@@ -6,7 +6,8 @@ import pytest
 from hypothesis import given, settings
 
 import harness
-from harness.compiler.cuda.tiles import Problem, ranked_tiles
+from harness.compiler.cuda.problem import Problem
+from harness.compiler.cuda.tiles import ranked_tiles
 from harness.compiler.cuda.tuning import TileChooser, keep_records
 from harness.machine import find_gpu
 from harness.toolchain import cuda_file

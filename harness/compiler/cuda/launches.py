@@ -2,21 +2,25 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from harness.compiler.cuda import direct_tiles
+from harness.compiler.cuda.gpus import typical_gpu
+from harness.compiler.cuda.problem import Problem, Tile
 from harness.compiler.cuda.spelling import C_TYPES, Speller, number, slides, template, widest
-from harness.compiler.cuda.tiles import Problem, Tile
 from harness.compiler.dataflow import constant, is_constant
 from harness.compiler.lowering.layers import (
     Convolution,
     Copy,
+    Core,
     Layer,
     Normalise,
     Pool,
     Product,
     View,
+    Window,
 )
 from harness.compiler.lowering.layout import Layout
 from harness.compiler.lowering.tir import KernelWriter
@@ -33,10 +37,36 @@ class Launch:
     blocks: int
     threads: int
     weights: View | None = None
+    shared_bytes: int = 0
 
 
-def problem_of(layers: Sequence[Layer]) -> Problem | None:
+def problem_of(layers: Sequence[Layer], capability: int) -> Problem | None:
     """None for layers that are no matrix product."""
+    problem = _sizes(layers)
+    if problem and problem.dtype == "float16" and (image := _as_image(layers[0].core)):
+        direct = replace(problem, window=image[1])
+        if direct_tiles.ranked_direct_tiles(direct, typical_gpu(capability)):
+            return direct
+    return problem
+
+
+def _as_image(core: Core) -> tuple[View, Window] | None:
+    """What constant weights slide over. With no window to speak of, that is one long row."""
+    if isinstance(core, Convolution):
+        x, window = core.x, core.window
+        if (window.kernel, window.strides, window.steps) != ((1, 1), (1, 1), x.shape[1:3]):
+            return x, window
+    elif isinstance(core, Product) and is_constant(core.b.base) and core.a.shape[0] == 1:
+        x = core.a
+    else:
+        return None
+    rows = math.prod(x.shape[:-1])
+    layout = x.layout.reshape((1, 1, rows, x.shape[-1]))
+    assert layout is not None
+    return View(x.base, layout), Window((1, 1), (1, 1), (1, 1), (0, 0), (1, rows))
+
+
+def _sizes(layers: Sequence[Layer]) -> Problem | None:
     core, columns = layers[0].core, sum(layer.shape[1] for layer in layers)
     if isinstance(core, Product):
         slices, rows, depth = core.a.shape
@@ -62,8 +92,12 @@ def _right_operand(layers: Sequence[Layer], problem: Problem) -> View:
             if not is_constant(core.b.base) or problem.slices > 1:
                 return core.b
             parts.append(core.b.elements())
-    padding = [(0, 0), (0, 0), (0, -problem.columns % _VECTOR)]
-    return _dense(np.pad(np.concatenate(parts, axis=2), padding))
+    weights = np.concatenate(parts, axis=2)
+    if problem.window:
+        weights = weights.transpose(0, 2, 1).reshape(
+            problem.slices, problem.columns * problem.taps, -1
+        )
+    return _dense(np.pad(weights, [(0, 0), (0, 0), (0, -weights.shape[2] % _VECTOR)]))
 
 
 def product_launches(
@@ -75,6 +109,8 @@ def product_launches(
     name, a = ("conv", core.x) if isinstance(core, Convolution) else ("matmul", core.a)
     writer = KernelWriter.for_layers(name, layers, a.base, b.base)
     spell = Speller(writer.arguments)
+    if problem.window:
+        return _direct_launches(writer, layers, problem, b, tiles)
     if isinstance(core, Convolution):
         left = template("Patches", spell.view(a), *slides(core.window, a), a.shape[0], core.groups)
     else:
@@ -88,6 +124,25 @@ def product_launches(
         operands = C_TYPES[problem.dtype], left, right, template("Tile", *tile.numbers)
         kernel = template("Gemm", *operands, outputs, width, is_planar)
         return Launch(writer, kernel, tile.blocks(problem), tile.threads, b)
+
+    return list(map(launch, tiles))
+
+
+def _direct_launches(
+    writer: KernelWriter, layers: Sequence[Layer], problem: Problem, b: View, tiles: Sequence[Tile]
+) -> list[Launch]:
+    spell, image = Speller(writer.arguments), _as_image(layers[0].core)
+    assert image is not None
+    x, window = image
+    weights = template("Matrices", spell.view(b), *b.shape[:2])
+    operands = spell.view(x), *slides(window, x), x.shape[0], weights
+    results = template("Outputs", *map(spell.started_output, layers))
+    width = widest(_VECTOR, problem.columns)
+
+    def launch(tile: Tile) -> Launch:
+        size, shape = direct_tiles.shared_bytes(problem, tile), template("Tile", *tile.numbers)
+        kernel = template("Direct", *operands, shape, results, width, size)
+        return Launch(writer, kernel, tile.blocks(problem), tile.threads, b, size)
 
     return list(map(launch, tiles))
 

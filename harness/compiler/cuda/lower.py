@@ -1,6 +1,7 @@
 """From Relax operators to scheduled CUDA kernels."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import tvm
@@ -31,6 +32,7 @@ class CudaLowering:
     """`teams` are the layers of each launch of our own kernels, once `lower` has run."""
 
     def __init__(self, capability: int) -> None:
+        self._capability = capability
         self.choose_tile = TileChooser(capability)
         self.teams: list[Sequence[Layer]] = []
 
@@ -40,20 +42,21 @@ class CudaLowering:
 
     @property
     def tensor_core_flops(self) -> int:
-        problems = filter(None, map(problem_of, self.teams))
+        problems = filter(None, (problem_of(team, self._capability) for team in self.teams))
         return sum(problem.flops for problem in problems if problem.dtype == "float16")
 
     def _kernel(self, layers: Sequence[Layer]) -> Kernel:
         self.teams.append(layers)
-        if problem := problem_of(layers):
+        if problem := problem_of(layers, self._capability):
             (launch,) = product_launches(layers, problem, [self.choose_tile(problem)])
         else:
             launch = plain_launch(layers)
-        writer = launch.writer
+        writer, size = launch.writer, launch.shared_bytes
         with (
             writer.body(),
             T.launch_thread("blockIdx.x", launch.blocks),
             T.launch_thread("threadIdx.x", launch.threads),
+            T.attr(0, "tirx.dyn_smem_bytes", size) if size else nullcontext(),
         ):
             pointers = [T.address_of(writer[tensor][0]) for tensor in writer.arguments]
             T.evaluate(T.call_extern("void", template("launch", launch.kernel), *pointers))

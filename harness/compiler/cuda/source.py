@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 _FOLDER = Path(__file__).parent / "kernels"
-_IN_ORDER = ("tensor", "steps", "ptx", "tile", "gemm", "window", "rows")
+_IN_ORDER = ("tensor", "ptx", "steps", "tile", "gemm", "direct", "window", "rows")
 _OWN_INCLUDES = re.compile(r'^(#pragma once|#include "\w+\.cuh")\n', re.MULTILINE)
 _FIRST_KERNEL = 'extern "C" __global__'
 

@@ -1,10 +1,11 @@
 """Layers as the template arguments of kernels/*.cuh."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from harness.compiler.dataflow import Expr
+from harness.compiler.dataflow import Expr, is_constant
 from harness.compiler.lowering.layers import Earlier, Layer, Step, View, Window
 from harness.compiler.lowering.layout import Axis
 
@@ -44,6 +45,17 @@ def _axis(axis: Axis) -> str:
     return template("Axis", *(template("Run", *run) for run in axis))
 
 
+def _bias(layer: Layer) -> View | None:
+    """A constant for each channel, where adding it is all that is done with the core's result."""
+    uses = [step for step in layer.steps for x in step.operands if x == Earlier(0)]
+    if len(uses) != 1 or uses[0] is not layer.steps[0] or uses[0].op != "add":
+        return None
+    (other,) = (x for x in uses[0].operands if x != Earlier(0))
+    if isinstance(other, View) and is_constant(other.base):
+        return None if any(run.stride for run in other.layout.axes[0]) else other
+    return None
+
+
 class Speller:
     """Knows which of a kernel's arguments each tensor is."""
 
@@ -58,6 +70,18 @@ class Speller:
     def output(self, layer: Layer) -> str:
         stores = template("Stores", *map(self.view, layer.results))
         return template("Output", layer.shape[1], stores, *map(self._step, layer.steps))
+
+    def started_output(self, layer: Layer) -> str:
+        """For a kernel whose sums can start from the bias, which then costs nothing."""
+        bias = _bias(layer)
+        if bias is None:
+            return template("Started", number(0), self.output(layer))
+
+        def moved(x: Earlier | View | float) -> Earlier | View | float:
+            return Earlier(x.index - 1) if isinstance(x, Earlier) else x
+
+        steps = tuple(Step(step.op, tuple(map(moved, step.operands))) for step in layer.steps[1:])
+        return template("Started", self._operand(bias), self.output(replace(layer, steps=steps)))
 
     def _step(self, step: Step) -> str:
         return template("Step", f"harness::op::{step.op}", *map(self._operand, step.operands))

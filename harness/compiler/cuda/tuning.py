@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from harness.artifact import staged_file
-from harness.compiler.cuda.tiles import Problem, Tile, ranked_tiles, tiles_for
+from harness.compiler.cuda.problem import Problem, Tile
+from harness.compiler.cuda.tiles import is_usable, ranked_tiles
 from harness.errors import InputError
 
 SHIPPED = Path(__file__).parent / "tuned"
@@ -50,6 +51,6 @@ class TileChooser:
 
     def __call__(self, problem: Problem) -> Tile:
         tile = self._records.get(problem.key)
-        if tile is not None and tile not in tiles_for(problem.dtype):
+        if tile is not None and not is_usable(problem, tile, self._capability):
             raise InputError(f"The tuning record for {problem.key} names no tile of this release.")
         return tile or ranked_tiles(problem, self._capability)[0]

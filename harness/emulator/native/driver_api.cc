@@ -2,6 +2,7 @@
 #include <cuda.h>
 #include <dlfcn.h>
 
+#include <algorithm>
 #include <cstdio>
 #include <cstring>
 
@@ -35,10 +36,16 @@ bool fits(const emulator::LaunchShape& shape, const Function& function) {
          shape.shared_bytes <= function.most_shared_bytes;
 }
 
+bool starts_early(const CUlaunchConfig& config) {
+  return std::any_of(config.attrs, config.attrs + config.numAttrs, [](const auto& attribute) {
+    return attribute.id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+  });
+}
+
 void launch(const CUlaunchConfig& config, const Function& function, void** arguments) {
   const emulator::LaunchShape shape{{config.gridDimX, config.gridDimY, config.gridDimZ},
                                     {config.blockDimX, config.blockDimY, config.blockDimZ},
-                                    config.sharedMemBytes};
+                                    config.sharedMemBytes, starts_early(config)};
   if (!fits(shape, function)) return device().fail(function.name + " has an invalid launch shape");
   std::vector<uint64_t> values(function.entry->parameter_count);
   for (size_t index = 0; index < values.size(); ++index) {

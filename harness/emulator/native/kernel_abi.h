@@ -12,6 +12,7 @@ struct Dimensions {
 struct LaunchShape {
   Dimensions grid, block;
   size_t shared_bytes;
+  bool starts_early;
 };
 
 struct Parameter {

@@ -42,6 +42,8 @@ struct Block {
   const char* fault;
   std::vector<char*> spare_stacks;
   uint64_t exchange[kWarp];
+  std::vector<uint8_t> shared;
+  bool has_followed;
 };
 static Block block;
 
@@ -124,7 +126,12 @@ inline const char* run_grid(void (*kernel)(void**), const LaunchShape& shape, vo
     for (unsigned y = gridDim.y; y--;) {
       for (unsigned x = gridDim.x; x-- && !block.fault;) {
         blockIdx = {x, y, z};
+        block.shared = std::vector<uint8_t>(shape.shared_bytes, 0xff);  // NaN, as floats.
+        block.has_followed = false;
         run_block(count);
+        if (shape.starts_early && !block.has_followed && !block.fault) {
+          block.fault = "it starts early, and never waits for the kernels before it";
+        }
       }
     }
   }

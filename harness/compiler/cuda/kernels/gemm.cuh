@@ -75,10 +75,10 @@ template <class T, class A, class B, class Shape, class Results, int Width, bool
 struct Gemm {
   static constexpr int kChunk = 16 / sizeof(T);
   static constexpr int kColumns = Results::kChannels / (A::kSlicesAreRows ? 1 : A::kSlices);
-  static constexpr int kTilesDown = (A::kRows + Shape::kRows - 1) / Shape::kRows;
-  static constexpr int kTilesAcross = (kColumns + Shape::kColumns - 1) / Shape::kColumns;
-  static constexpr int kSteps = (A::kDepth + Shape::kDepth - 1) / Shape::kDepth;
-  static constexpr int kStages = kSteps < Shape::kStages ? kSteps : Shape::kStages;
+  static constexpr int kTilesDown = ceil_div(A::kRows, Shape::kRows);
+  static constexpr int kTilesAcross = ceil_div(kColumns, Shape::kColumns);
+  static constexpr int kSteps = ceil_div(A::kDepth, Shape::kDepth);
+  static constexpr int kStages = least(kSteps, Shape::kStages);
 
   union Shared {
     Stage<T, Shape> stages[kStages];
@@ -133,6 +133,7 @@ struct Gemm {
     // Where all steps fit, all start at once. Otherwise one stage is kept free for the next.
     constexpr int kAhead = kSteps == kStages ? kStages : kStages - 1;
     Accumulator<T, Shape> accumulator;
+    follow_earlier_kernels();
 #pragma unroll 1
     for (int step = 0; step < kAhead; ++step) {
       fill(step);

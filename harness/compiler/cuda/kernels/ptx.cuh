@@ -9,6 +9,31 @@
 
 namespace harness {
 
+// From sm_90 on, a kernel starts while those before it still run. Until it has called this, it may
+// only read constants. Every kernel must call it, or its own end would not imply theirs.
+HARNESS_INLINE void follow_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Both are within 2 ulp near 1, and flush results below 1e-38 to zero.
+HARNESS_INLINE float quick_exp(float x) {
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * 1.44269504f));
+  return x;
+}
+
+HARNESS_INLINE float quick_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+HARNESS_INLINE void* dynamic_shared_memory() {
+  extern __shared__ uint4 all_shared_memory[];
+  return all_shared_memory;
+}
+
 HARNESS_INLINE unsigned shared_address(const void* pointer) {
   return static_cast<unsigned>(__cvta_generic_to_shared(pointer));
 }

@@ -1,6 +1,7 @@
 // Softmax and layer normalisation. `Team` lanes of a warp share a row, which they read three times.
 #pragma once
 
+#include "ptx.cuh"
 #include "tensor.cuh"
 #include "window.cuh"
 
@@ -29,9 +30,10 @@ struct Normalise {
     // Teams past the last row repeat it, since every lane must take part in a shuffle.
     const int team = blockIdx.x * (blockDim.x / Team) + threadIdx.x / Team;
     const int row = team < Rows ? team : Rows - 1;
+    follow_earlier_kernels();
     float centre = reduce<IsSoftmax>(tensors, row, [](float x) { return x; });
     if (!IsSoftmax) centre /= Source::kChannels;
-    const auto shifted = [=](float x) { return IsSoftmax ? __expf(x - centre) : x - centre; };
+    const auto shifted = [=](float x) { return IsSoftmax ? quick_exp(x - centre) : x - centre; };
     const float total = reduce<false>(tensors, row, [=](float x) {
       const float term = shifted(x);
       return IsSoftmax ? term : term * term;

@@ -1,6 +1,7 @@
 // A layer's elementwise steps and its stores, all in float32. See lowering/layers.py.
 #pragma once
 
+#include "ptx.cuh"
 #include "tensor.cuh"
 
 namespace harness {
@@ -21,7 +22,7 @@ HARNESS_INLINE float minimum(float a, float b) { return a > b ? b : a; }
 HARNESS_INLINE float multiply(float a, float b) { return a * b; }
 HARNESS_INLINE float negative(float x) { return -x; }
 HARNESS_INLINE float relu(float x) { return x < 0 ? 0 : x; }
-HARNESS_INLINE float sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
+HARNESS_INLINE float sigmoid(float x) { return quick_reciprocal(1 + quick_exp(-x)); }
 HARNESS_INLINE float softplus(float x) { return x > 20 ? x : log1pf(expf(x)); }
 HARNESS_INLINE float sqrt(float x) { return sqrtf(x); }
 HARNESS_INLINE float subtract(float a, float b) { return a - b; }
@@ -102,10 +103,28 @@ struct Output {
   }
 };
 
+// An output whose core starts its sums from `Bias`, a constant for each channel.
+template <class Bias, class Rest>
+struct Started : Rest {
+  template <int N>
+  static HARNESS_INLINE Floats<N> start(Tensors tensors, int channel) {
+    return Bias::read(Element<N>{tensors, nullptr, 0, channel});
+  }
+};
+
 // Merged layers: each takes the next run of the core's channels.
 template <class First, class... Rest>
 struct Outputs {
   static constexpr int kChannels = (First::kChannels + ... + Rest::kChannels);
+  template <int N>
+  static HARNESS_INLINE Floats<N> start(Tensors tensors, int channel) {
+    if constexpr (sizeof...(Rest) > 0) {
+      if (channel >= First::kChannels) {
+        return Outputs<Rest...>::template start<N>(tensors, channel - First::kChannels);
+      }
+    }
+    return First::template start<N>(tensors, channel);
+  }
   template <int N>
   static HARNESS_INLINE void finish(Tensors tensors, const Floats<N>& core, int row, int channel) {
     if constexpr (sizeof...(Rest) > 0) {

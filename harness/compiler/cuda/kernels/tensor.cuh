@@ -7,6 +7,9 @@
 
 namespace harness {
 
+constexpr HARNESS_INLINE int ceil_div(int a, int b) { return (a + b - 1) / b; }
+constexpr HARNESS_INLINE int least(int a, int b) { return a < b ? a : b; }
+
 template <class T, int N>
 struct __align__(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
   T item[N];
@@ -99,6 +102,7 @@ struct View {
 template <int Size, int Steps, int Taps, int Stride, int Dilation, int Before>
 struct Slide {
   static constexpr int kSize = Size, kSteps = Steps, kTaps = Taps, kDilation = Dilation;
+  static constexpr int kStride = Stride;
   static constexpr bool kIsPadded =
       Before > 0 || (Steps - 1) * Stride + (Taps - 1) * Dilation >= Size;
   static HARNESS_INLINE int origin(int step) { return step * Stride - Before; }

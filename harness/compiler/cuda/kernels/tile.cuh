@@ -7,8 +7,11 @@
 namespace harness {
 
 // `WarpsK` warps share out each stage's depth, which keeps a GPU busy on a few long sums.
-template <int Rows, int Columns, int Depth, int WarpsM, int WarpsN, int WarpsK, int Stages>
+// In direct.cuh, the rows are a patch `Across` pixels wide, and a block does `Repeats` patches.
+template <int Rows, int Columns, int Depth, int WarpsM, int WarpsN, int WarpsK, int Stages,
+          int Across, int Repeats>
 struct Tile {
+  static constexpr int kAcross = Across, kRepeats = Repeats;
   static constexpr int kRows = Rows, kColumns = Columns, kDepth = Depth, kStages = Stages;
   static constexpr int kWarpsM = WarpsM, kWarpsN = WarpsN, kWarpsK = WarpsK;
   static constexpr int kThreads = 32 * WarpsM * WarpsN * WarpsK;

@@ -1,6 +1,7 @@
 // Kernels that keep channels apart: depthwise convolution, pooling and copies.
 #pragma once
 
+#include "ptx.cuh"
 #include "tensor.cuh"
 
 namespace harness {
@@ -11,6 +12,7 @@ struct PerElement {
   static HARNESS_INLINE void run(Tensors tensors) {
     constexpr unsigned kVectors = Result::kChannels / Width;
     const unsigned item = blockIdx.x * blockDim.x + threadIdx.x;
+    follow_earlier_kernels();
     if (item >= Rows * kVectors) return;
     const int row = item / kVectors, channel = item % kVectors * Width;
     Result::finish(tensors, Core::template compute<Width>(tensors, row, channel), row, channel);
@@ -122,6 +124,7 @@ struct PoolChain {
     __shared__ Values planes[2][kPixels];
     constexpr int kVectors = Source::kChannels / Width;
     const int image = blockIdx.x / kVectors, channel = blockIdx.x % kVectors * Width;
+    follow_earlier_kernels();
     for (int pixel = threadIdx.x; pixel < kPixels; pixel += blockDim.x) {
       const int y = pixel / X::kSize, x = pixel % X::kSize;
       const auto values = Source::template load<Width>(tensors, channel, image, y, x);

@@ -31,8 +31,6 @@ template <class A, class B>
 inline auto min(A a, B b) {
   return min<std::common_type_t<A, B>>(a, b);
 }
-#define __expf expf
-inline float __fdividef(float a, float b) { return a / b; }
 inline float __uint_as_float(unsigned bits) {
   float value;
   std::memcpy(&value, &bits, sizeof value);

@@ -91,6 +91,11 @@ __attribute__((noinline)) inline void await_copies(int pending) {
 
 }  // namespace emulated
 
+inline void follow_earlier_kernels() { emulator::block.has_followed = true; }
+inline float quick_exp(float x) { return expf(x); }
+inline float quick_reciprocal(float x) { return 1 / x; }
+inline void* dynamic_shared_memory() { return emulator::block.shared.data(); }
+
 __attribute__((noinline)) inline void copy_async(void* to, const void* from, bool is_valid) {
   emulated::require_aligned(to);
   emulated::require_aligned(from);
