@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from harness.artifact import Artifact
-from harness.options import BuildOptions, Feeds, ModelOptions
+from harness.options import BuildOptions, Feeds, ModelOptions, Shapes, specialisations
 from harness.report import BuildReport
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ def compile(
     target: str,
     output: PathLike | None = None,
     *,
-    shapes: Mapping[str, Sequence[int]] | None = None,
+    shapes: Shapes | None = None,
     constants: Mapping[str, Any] | None = None,
     outputs: Sequence[str] = (),
     precision: str = "fp32",
@@ -36,11 +36,11 @@ def compile(
 ) -> BuildReport:
     """Build an ONNX model for `trt`, `cuda` or `cpu`, by default into `build/MODEL-TARGET`.
 
-    The arguments are those of `harness compile`; `samples` are its `--inputs`.
+    The arguments are those of `harness compile`; `samples` are its `--inputs`. A list of shapes
+    for an input builds a specialisation for each.
     """
-    model_options = ModelOptions(
-        shapes or {}, constants or {}, _names(outputs), precision, samples, pin_if or {}, dense
-    )
+    shared = constants or {}, _names(outputs), precision, samples, pin_if or {}, dense
+    model_options = [ModelOptions(chosen, *shared) for chosen in specialisations(shapes or {})]
     folder = None if dump is None else Path(dump)
     options = BuildOptions(target, arch, _names(exclude), require_full, dry_run, strict, folder)
 
@@ -67,15 +67,17 @@ def load(
     `threads` is for CPU builds, and defaults to the cores that the process may use. `device` is
     a GPU, as `1` or `"cuda:1"`. With `emulate`, a GPU build runs on the CPU, slowly.
     """
-    from harness.runtime.loading import open_executor
+    from harness.runtime.loading import open_executors
     from harness.runtime.session import Session
 
     opened = Artifact.open(artifact)
     if emulate and opened.manifest.target != "cpu":
         from harness.emulator.executor import EmulatedExecutor
 
-        return Session(opened, EmulatedExecutor(opened))
-    return Session(opened, open_executor(opened, threads, device))
+        return Session(
+            opened, *(EmulatedExecutor(opened, n) for n in range(len(opened.specialisations)))
+        )
+    return Session(opened, *open_executors(opened, threads, device))
 
 
 def partition_for_tensorrt(mod: Any, exclude: Collection[str] = ()) -> Any:

@@ -3,14 +3,17 @@
 import ctypes
 import hashlib
 import json
+import math
 import os
 import shutil
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from harness.errors import InputError, MachineError
 from harness.journal import Finding
@@ -20,9 +23,9 @@ FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 BUILD_RECORD = "build.json"
 LIBRARY = "model.so"
-GUARD_PREFIX = (
-    "pinned if:"  # An output behind the model's own, true while a pinned branch is right.
-)
+WEIGHTS = "weights.bin"
+# An output behind the model's own, true while a pinned branch is right.
+GUARD_PREFIX = "pinned if:"
 DYNAMIC = -1  # In an output's shape: a size that depends on the data.
 # Packed functions that a library for the GPU calls, and that the runtime provides.
 SYNCHRONISE = "harness.synchronise"
@@ -40,20 +43,41 @@ class TensorSpec:
     def from_json(cls, data: dict[str, Any]) -> "TensorSpec":
         return cls(data["name"], data["dtype"], tuple(data["shape"]))
 
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A dense tensor in the file WEIGHTS."""
+
+    offset: int
+    dtype: str
+    shape: tuple[int, ...]
+
 
 @dataclass(frozen=True)
 class RegionSpec:
-    """A TensorRT region. The library calls it as `symbol(*inputs, *outputs)`."""
+    """A TensorRT region. The library calls it as `symbol(*inputs, *outputs)`.
+
+    `data` is the file with a large region's weights.
+    """
 
     symbol: str
     onnx: str
     engine: str | None
     inputs: list[TensorSpec]
     outputs: list[TensorSpec]
+    data: str | None = None
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "RegionSpec":
         return cls(**data | _tensor_lists(data))
+
+    @property
+    def files(self) -> list[str]:
+        return [self.onnx, self.data] if self.data else [self.onnx]
 
 
 @dataclass(frozen=True)
@@ -83,7 +107,10 @@ class TailSpec:
 
 @dataclass
 class Manifest:
-    """All that follows from the model, the options and the versions, and nothing else."""
+    """All that follows from the model, the options and the versions, and nothing else.
+
+    It describes the build for the first shapes; `further` describes those for the others.
+    """
 
     target: str
     precision: str
@@ -101,7 +128,15 @@ class Manifest:
     guards: list[TensorSpec] = field(default_factory=list)
     rewrites: list[Finding] = field(default_factory=list)
     metadata: dict[str, str] = field(default_factory=dict)
+    library: str = LIBRARY
+    weights: list[Weight] = field(default_factory=list)
+    further: list["Manifest"] = field(default_factory=list)
     files: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def engines(self) -> list[str]:
+        regions = (region for build in (self, *self.further) for region in build.regions)
+        return [region.engine for region in regions if region.engine]
 
     @property
     def library_outputs(self) -> list[TensorSpec]:
@@ -119,16 +154,22 @@ class Manifest:
         fields["tail"] = data.get("tail") and TailSpec.from_json(data["tail"])
         fields["guards"] = list(map(TensorSpec.from_json, data.get("guards", ())))
         fields["rewrites"] = [Finding(**rewrite) for rewrite in data["rewrites"]]
+        weights = data.get("weights", ())
+        fields["weights"] = [Weight(w["offset"], w["dtype"], tuple(w["shape"])) for w in weights]
+        fields["further"] = list(map(cls.from_json, data.get("further", ())))
         return cls(**fields)
 
     def needed_files(self) -> list[str]:
         """Every file but the engines, which can be built again from their regions."""
-        names = [LIBRARY, *(region.onnx for region in self.regions)]
+        names = [self.library, *(name for region in self.regions for name in region.files)]
+        names += [name for build in self.further for name in build.needed_files()]
+        if self.weights:
+            names.append(WEIGHTS)
         if self.kernels:
             names += [self.kernels.source, self.kernels.cubin, self.kernels.ptx]
         if self.tail:
             names += [self.tail.program, self.tail.constants]
-        return names + ([self.constants] if self.constants else [])
+        return sorted({*names, self.constants} if self.constants else set(names))
 
 
 def _tensor_lists(data: dict[str, Any]) -> dict[str, Any]:
@@ -169,6 +210,12 @@ class Artifact:
                 raise _damaged(path, f"{name} does not match its hash")
         return cls(folder, manifest, build_record)
 
+    @property
+    def specialisations(self) -> list["Artifact"]:
+        """One for each set of input shapes."""
+        builds = replace(self.manifest, further=[]), *self.manifest.further
+        return [replace(self, manifest=build) for build in builds]
+
 
 def _damaged(path: str | os.PathLike[str], why: str) -> InputError:
     return InputError(f"The artifact {path} is damaged: {why}. Copy or compile it again.")
@@ -181,7 +228,7 @@ def sha256(path: Path) -> str:
 
 def seal(folder: Path, manifest: Manifest, build_record: dict[str, Any]) -> None:
     """Hash the files in `folder`, and write the manifest and the build record beside them."""
-    manifest.files = {name: sha256(folder / name) for name in sorted(manifest.needed_files())}
+    manifest.files = {name: sha256(folder / name) for name in manifest.needed_files()}
     for name, data in ((MANIFEST, manifest.to_json()), (BUILD_RECORD, build_record)):
         (folder / name).write_text(json.dumps(data, indent=2) + "\n")
 
@@ -193,7 +240,8 @@ def require_replaceable(destination: Path) -> None:
     try:
         manifest = json.loads((destination / MANIFEST).read_bytes())
         ours = {MANIFEST, BUILD_RECORD, *manifest["files"]} if manifest["format"] == FORMAT else ()
-        engines = {region["engine"] for region in manifest["regions"]}
+        builds = manifest, *manifest.get("further", ())
+        engines = {region["engine"] for build in builds for region in build["regions"]}
     except (OSError, ValueError, KeyError, TypeError):
         ours = ()
     if not ours:
@@ -239,6 +287,21 @@ def staged_file(destination: Path) -> Iterator[Path]:
             staging.replace(destination)
         finally:
             staging.unlink(missing_ok=True)
+
+
+@contextmanager
+def staged_beside(destination: Path) -> Iterator[Path]:
+    """As `staged_file`, for a file that refers to others by name. They are moved before it."""
+    folder = _sibling(destination)
+    with _explaining_write_errors(destination):
+        try:
+            folder.mkdir(parents=True)
+            yield folder / destination.name
+            for path in sorted(folder.iterdir(), key=lambda path: path.name == destination.name):
+                _flush(path)
+                path.replace(destination.with_name(path.name))
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def _sibling(path: Path) -> Path:

@@ -17,6 +17,7 @@ PRECISIONS = ("fp32", "fp16")
 OLDEST_ARCH = 75
 
 Shape = tuple[int, ...]
+Shapes = Mapping[str, Sequence[int] | Sequence[Sequence[int]]]
 Feeds = dict[str, np.ndarray]
 
 
@@ -83,18 +84,39 @@ def format_shape(shape: Iterable[object]) -> str:
     return "x".join(map(str, shape)) or "scalar"
 
 
-def parse_shapes(flags: Iterable[str]) -> dict[str, Shape]:
+def format_shapes(shapes: Mapping[str, Sequence[int]]) -> str:
+    return ", ".join(f"{name}:{format_shape(shape)}" for name, shape in shapes.items())
+
+
+def specialisations(shapes: Shapes) -> list[dict[str, Sequence[int]]]:
+    """The n-th shapes of all inputs go together. An input with one shape has it throughout."""
+    lists: dict[str, Any] = {
+        name: given if any(np.ndim(item) for item in given) else [given]
+        for name, given in shapes.items()
+    }
+    count = max(map(len, lists.values()), default=1)
+    for name, given in lists.items():
+        if len(given) not in (1, count):
+            raise InputError(
+                f"'{name}' has {len(given)} shapes, and another input has {count}. "
+                "The n-th of each go together, so give one or as many."
+            )
+    found = [{name: given[n % len(given)] for name, given in lists.items()} for n in range(count)]
+    if len({tuple(map(tuple, chosen.values())) for chosen in found}) < count:
+        raise InputError("The same shapes are given twice.")
+    return found
+
+
+def parse_shapes(flags: Iterable[str]) -> dict[str, list[Shape]]:
     """Read `NAME:1x3x8x8`, `NAME:1,3,8,8` or `NAME:[1,3,8,8]`. Names may hold colons."""
-    shapes: dict[str, Shape] = {}
+    shapes: dict[str, list[Shape]] = {}
     for flag in flags:
         name, _, text = flag.rpartition(":")
         text = text.strip()
         sizes = text[1:-1] if text.startswith("[") and text.endswith("]") else text
         if not name or not (text == "[]" or re.fullmatch(r" *\d+( *[x,] *\d+)* *", sizes)):
             raise InputError(f"Cannot read --shape '{flag}'. Write it as NAME:1x3x640x640.")
-        if name in shapes:
-            raise InputError(f"--shape is given twice for '{name}'.")
-        shapes[name] = tuple(map(int, re.findall(r"\d+", sizes)))
+        shapes.setdefault(name, []).append(tuple(map(int, re.findall(r"\d+", sizes))))
     return shapes
 
 

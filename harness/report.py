@@ -40,6 +40,7 @@ class BuildReport:
     arch: str
     artifact: str | None = None
     tensorrt: str | None = None
+    shapes: list[dict[str, tuple[int, ...]]] = field(default_factory=list)
     regions: list[RegionReport] = field(default_factory=list)
     fallback: list[Fallback] = field(default_factory=list)
     offloaded_flops_share: float = 0.0
@@ -47,6 +48,18 @@ class BuildReport:
     findings: list[Finding] = field(default_factory=list)
     rewrites: list[Finding] = field(default_factory=list)
     seconds: dict[str, float] = field(default_factory=dict)
+
+    def absorb(self, other: "BuildReport") -> None:
+        """Add a further specialisation. The share is the lowest, and the kernels the first's."""
+        self.shapes += other.shapes
+        self.regions += other.regions
+        self.offloaded_flops_share = min(self.offloaded_flops_share, other.offloaded_flops_share)
+        self.kernels = self.kernels or other.kernels
+        self.fallback = list(dict.fromkeys(self.fallback + other.fallback))
+        self.findings = list(dict.fromkeys(self.findings + other.findings))
+        self.rewrites = list(dict.fromkeys(self.rewrites + other.rewrites))
+        for stage, seconds in other.seconds.items():
+            self.seconds[stage] = round(self.seconds.get(stage, 0) + seconds, 3)
 
     def to_json(self) -> dict[str, Any]:
         data = asdict(self)

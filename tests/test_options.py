@@ -7,7 +7,7 @@ from harness.options import BuildOptions, ModelOptions, parse_constants, parse_s
 @pytest.mark.parametrize("sizes", ["1x3x8", "1,3,8", "[1,3,8]", "[1, 3, 8]"])
 @pytest.mark.parametrize("name", ["images", "input:0", "a b"])
 def test_shape_spellings(name, sizes):
-    assert parse_shapes([f"{name}:{sizes}"]) == {name: (1, 3, 8)}
+    assert parse_shapes([f"{name}:{sizes}"]) == {name: [(1, 3, 8)]}
 
 
 @pytest.mark.parametrize("flag", ["images", "images:", ":1x3", "images:1x-3", "images:1xa"])

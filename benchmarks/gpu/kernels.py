@@ -57,7 +57,9 @@ def _compile(folder: Path, arch: str | None, batch: list[Case]) -> bytes:
     source = folder / f"{id(batch)}.cu"
     source.write_text(text)
     cubin = source.with_suffix(".cubin")
-    subprocess.run(["nvcc", "-w", "-std=c++17", f"-arch={arch}", "-cubin", source, "-o", cubin], check=True)
+    subprocess.run(
+        ["nvcc", "-w", "-std=c++17", f"-arch={arch}", "-cubin", source, "-o", cubin], check=True
+    )
     return cubin.read_bytes()
 
 
@@ -71,7 +73,9 @@ class Kernels:
 
     def measure(self, case: Case, image: bytes) -> Iterator[dict[str, Any]]:
         if image not in self._modules:
-            self._call("cuModuleLoadData", byref(self._modules.setdefault(image, c_void_p())), image)
+            self._call(
+                "cuModuleLoadData", byref(self._modules.setdefault(image, c_void_p())), image
+            )
         specs = [TensorSpec("", dtype, tuple(shape)) for shape, dtype in case["tensors"]]
         inputs = [seeded(spec.shape, spec.dtype, seed) for seed, spec in enumerate(specs)]
         wanted = sorted({check["tensor"] for check in case["probes"]})

@@ -74,6 +74,7 @@ def _verify(folder: Path, session: Session, flags: argparse.Namespace) -> Outcom
         read_arrays(folder / contents.OUTPUTS),
         Tolerance(manifest.precision, flags.atol, flags.rtol),
         {name: set(counts) for name, counts in index["ranked"].items()},
+        index["steps"],
     )
     result = Verification(all(output.passed for output in outputs), 1, outputs, [])
     proof = proof_of(manifest, flags.emulate)

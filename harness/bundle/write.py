@@ -10,7 +10,7 @@ from harness.bundle import contents
 from harness.bundle.libraries import install_runtime
 from harness.evaluate.reference import Reference
 from harness.options import Feeds
-from harness.runtime.feeds import ordered_inputs
+from harness.runtime.feeds import ordered_inputs, specialisation_for
 
 
 def write_bundle(
@@ -18,18 +18,20 @@ def write_bundle(
 ) -> int:
     """Returns its size in bytes. The sample is the first of `samples`, or a seeded one."""
     artifact = Artifact.open(path)
-    reference, manifest = Reference.of(artifact, model), artifact.manifest
+    manifest, builds = artifact.manifest, artifact.specialisations
+    build = builds[specialisation_for(builds, samples[0]) if samples else 0]
+    reference = Reference.of(build, model)
     feeds = samples[0] if samples else reference.samples()[0]
-    ordered_inputs(manifest.inputs, feeds)
+    ordered_inputs(build.manifest.inputs, feeds)
     answers = dict(zip(reference.outputs, reference.runner().run(feeds), strict=True))
     with staged_folder(output, contents.require_replaceable) as folder:
         install_runtime(folder, python, "harness.bundle.main")
-        engines = [region.engine for region in manifest.regions if region.engine]
-        for name in (MANIFEST, BUILD_RECORD, *manifest.needed_files(), *engines):
+        for name in (MANIFEST, BUILD_RECORD, *manifest.needed_files(), *manifest.engines):
             if (artifact.folder / name).exists():
                 (folder / contents.ARTIFACT / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(artifact.folder / name, folder / contents.ARTIFACT / name)
         write_arrays(folder / contents.INPUTS, feeds)
         write_arrays(folder / contents.OUTPUTS, answers)
-        contents.write_index(folder, ranked={k: list(v) for k, v in reference.ranked.items()})
+        ranked = {name: list(counts) for name, counts in reference.ranked.items()}
+        contents.write_index(folder, ranked=ranked, steps=reference.steps)
         return sum((folder / name).stat().st_size for name in contents.files_in(folder))

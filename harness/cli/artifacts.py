@@ -38,7 +38,7 @@ def run(
         with staged_file(output) as staging:
             write_arrays(staging, results)
         is_emulated = emulate and session.artifact.manifest.target != "cpu"
-        specs = [asdict(spec) for spec in session.get_outputs()]
+        specs = [{"name": k, "dtype": v.dtype.name, "shape": v.shape} for k, v in results.items()]
         data = {"output": str(output), "outputs": specs, "emulated": is_emulated}
         how = " (emulated)" if is_emulated else ""
         show(data, lambda: say(f"Wrote {', '.join(names)} to {output}{how}"))
@@ -58,17 +58,17 @@ def verify(
     with command(as_json, verbose) as show:
         from harness import api
         from harness.artifact import Artifact
-        from harness.evaluate.reference import Reference
         from harness.evaluate.results import proof_of
         from harness.evaluate.runner import Runner
         from harness.evaluate.tolerance import Tolerance
-        from harness.evaluate.verify import verify
+        from harness.evaluate.verify import verify_artifact
 
         opened, samples = Artifact.open(artifact), flags.read_samples(inputs)
-        reference = Reference.of(opened, model)
         tolerance = Tolerance(opened.manifest.precision, atol, rtol)
         with api.load(artifact, emulate=emulate) as session:
-            result = verify(Runner.of(artifact, session), reference, tolerance, samples)
+            result = verify_artifact(
+                Runner.of(artifact, session), opened, model, tolerance, samples
+            )
         for warning in result.warnings:
             log.warning(warning)
         proof = proof_of(opened.manifest, emulate)

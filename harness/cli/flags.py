@@ -1,7 +1,7 @@
 """Flags that several commands share."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
@@ -12,7 +12,7 @@ Model = Annotated[str, Argument(metavar="MODEL", help="An ONNX file, or hf://ORG
 ArtifactPath = Annotated[str, Argument(metavar="ARTIFACT", help="A folder from `compile`.")]
 Shapes = Annotated[
     list[str] | None,
-    Option("--shape", metavar="NAME:1x3x640x640", help="Size a dynamic input. Repeatable."),
+    Option("--shape", metavar="NAME:1x3x640x640", help="Size an input; again for more shapes."),
 ]
 Constants = Annotated[
     list[str] | None,
@@ -51,7 +51,7 @@ def comma_separated(flags: list[str] | None) -> list[str]:
     return [name.strip() for flag in flags or () for name in flag.split(",") if name.strip()]
 
 
-def model_options(
+def model_settings(
     shapes: Shapes,
     constants: Constants,
     outputs: Outputs,
@@ -59,15 +59,26 @@ def model_options(
     inputs: Samples,
     pins: Pins,
     dense: bool,
-) -> "ModelOptions":
-    from harness.options import ModelOptions, parse_constants, parse_shapes
+) -> dict[str, Any]:
+    """The model flags, as arguments of `harness.compile`."""
+    from harness.options import parse_constants, parse_shapes
 
-    return ModelOptions(
-        parse_shapes(shapes or ()),
-        parse_constants(constants or ()),
-        comma_separated(outputs),
-        precision,
-        read_samples(inputs),
-        dict(flag.rpartition("=")[::2] for flag in pins or ()),
-        dense,
-    )
+    return {
+        "shapes": parse_shapes(shapes or ()),
+        "constants": parse_constants(constants or ()),
+        "outputs": comma_separated(outputs),
+        "precision": precision,
+        "samples": read_samples(inputs),
+        "pin_if": dict(flag.rpartition("=")[::2] for flag in pins or ()),
+        "dense": dense,
+    }
+
+
+def one_static_graph(settings: dict[str, Any]) -> "ModelOptions":
+    from harness.errors import InputError
+    from harness.options import ModelOptions, specialisations
+
+    shapes, *others = specialisations(settings["shapes"])
+    if others:
+        raise InputError("Only `compile` takes several shapes for an input. Give one.")
+    return ModelOptions(**settings | {"shapes": shapes})

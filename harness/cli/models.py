@@ -45,12 +45,12 @@ def compile(
     with command(as_json, verbose) as show:
         from harness import api
 
-        options = flags.model_options(shapes, constants, outputs, precision, inputs, pins, dense)
+        settings = flags.model_settings(shapes, constants, outputs, precision, inputs, pins, dense)
         report = api.compile(
             model,
             target,
             output,
-            **vars(options),
+            **settings,
             arch=arch,
             exclude=flags.comma_separated(exclude),
             require_full=require_full,
@@ -81,7 +81,8 @@ def simplify(
 ) -> None:
     """Write a model's static, folded graph as plain ONNX."""
     with command(as_json, verbose) as show:
-        options = flags.model_options(shapes, constants, outputs, precision, inputs, pins, dense)
+        settings = flags.model_settings(shapes, constants, outputs, precision, inputs, pins, dense)
+        options = flags.one_static_graph(settings)
 
         from harness.evaluate.simplify import simplify
         from harness.graph.source import locate

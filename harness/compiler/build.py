@@ -1,8 +1,11 @@
 """A whole build: from a user's model to an artifact."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import onnx_ir as ir
 from tvm.ir import IRModule
 
@@ -12,17 +15,25 @@ from harness.artifact import GUARD_PREFIX, Manifest, TensorSpec
 from harness.compiler.cpu.target import baseline_cpu, choose_cpu
 from harness.compiler.cuda.nvrtc import nvrtc_version, require_known_arch
 from harness.compiler.importer import import_model
-from harness.compiler.library import has_branches, write_cpu_library, write_cuda_library
+from harness.compiler.library import (
+    Destination,
+    has_branches,
+    write_cpu_library,
+    write_cuda_library,
+)
 from harness.compiler.offload.flow import check_exclusions, offload, require_full, write_regions
+from harness.compiler.offload.partition import Partition
 from harness.compiler.tail import report_tail, sampled_flops, write_tail
+from harness.compiler.weights import WeightFile
 from harness.graph import source
 from harness.graph.edit import all_nodes, constant_of, spec_of
 from harness.graph.passes.break_cycles import break_cycles
-from harness.graph.passes.split_tail import split_tail
+from harness.graph.passes.quantisation import settle_quantisation
+from harness.graph.passes.split_tail import Tail, split_tail
 from harness.graph.prepare import prepare
 from harness.journal import Journal
 from harness.machine import PINNED, find_gpu
-from harness.options import BuildOptions, ModelOptions, compute_capability
+from harness.options import BuildOptions, Feeds, ModelOptions, compute_capability
 from harness.report import BuildReport, KernelReport
 from harness.toolchain import cxx
 from harness.trt.library import TensorRt, find_tensorrt
@@ -33,15 +44,74 @@ _CONSTANTS = "constants.npz"
 
 
 def build(
-    path: Path, output: Path, model_options: ModelOptions, options: BuildOptions
+    path: Path, output: Path, specialisations: Sequence[ModelOptions], options: BuildOptions
 ) -> BuildReport:
-    return _Build(path, model_options, options).run(output)
+    prefixes = ["", *(f"shapes{n}/" for n in range(1, len(specialisations)))]
+    builds = [
+        _Build(path, model_options, options, prefix)
+        for model_options, prefix in zip(_with_own_samples(specialisations), prefixes, strict=True)
+    ]
+    if options.dry_run:
+        for each in builds:
+            each.translate()
+        return _report(builds)
+    with artifact.staged_folder(output) as folder:
+        weights = WeightFile(folder)
+        manifest, *further = (each.write(folder, weights) for each in builds)
+        manifest.further = further
+        report = _report(builds)
+        record = {
+            "source": {"path": str(path.resolve()), "sha256": manifest.model_sha256},
+            "engines": {name: artifact.sha256(folder / name) for name in manifest.engines},
+            "seconds": report.seconds,
+        }
+        artifact.seal(folder, manifest, record)
+    report.artifact = str(output)
+    return report
+
+
+def _with_own_samples(specialisations: Sequence[ModelOptions]) -> list[ModelOptions]:
+    """A sample goes with the shapes that it has. One that has none of them fails the first."""
+
+    def owner(sample: Feeds) -> int:
+        fits = [
+            all(np.shape(sample.get(name, ())) == tuple(s) for name, s in options.shapes.items())
+            for options in specialisations
+        ]
+        return fits.index(True) if any(fits) else 0
+
+    return [
+        replace(options, samples=[sample for sample in options.samples if owner(sample) == n])
+        for n, options in enumerate(specialisations)
+    ]
+
+
+def _report(builds: Sequence["_Build"]) -> BuildReport:
+    for each in builds:
+        report, journal = each.report, each.journal
+        report.findings, report.rewrites = journal.findings, journal.rewrites
+        report.seconds = {stage: round(seconds, 3) for stage, seconds in journal.seconds.items()}
+        if each is not builds[0]:
+            builds[0].report.absorb(report)
+    return builds[0].report
+
+
+class _Translated(NamedTuple):
+    model: ir.Model
+    outputs: list[TensorSpec]
+    tail: Tail | None
+    module: IRModule
+    partition: Partition | None
 
 
 class _Build:
-    def __init__(self, path: Path, model_options: ModelOptions, options: BuildOptions) -> None:
+    """The build for one set of shapes. `prefix` starts the names of its files."""
+
+    def __init__(
+        self, path: Path, model_options: ModelOptions, options: BuildOptions, prefix: str
+    ) -> None:
         self.path, self.model_options, self.options = path, model_options, options
-        self.journal, self.dumped, self.flops = Journal(), 0, 0
+        self.prefix, self.journal, self.dumped, self.flops = prefix, Journal(), 0, 0
         self.cpu = choose_cpu(options.arch) if options.target == "cpu" else baseline_cpu()
         self.versions = {"relax-harness": __version__, **PINNED}
         self.tensorrt: TensorRt | None = None
@@ -49,40 +119,43 @@ class _Build:
         arch = self.cpu.name if options.target == "cpu" else self._gpu_arch()
         self.report = BuildReport(options.target, model_options.precision, arch)
 
-    def run(self, output: Path) -> BuildReport:
+    def translate(self) -> _Translated:
         options, journal, report = self.options, self.journal, self.report
-        if not options.dry_run:
-            artifact.require_replaceable(output)
-            self._find_tools()
         model = self._static_graph()
+        report.shapes = [{spec.name: spec.shape for spec in map(spec_of, model.graph.inputs)}]
         outputs, tail = list(model.graph.outputs), split_tail(model)
         self._dump("static", model)
         output_specs = list(map(spec_of, outputs))
         with journal.stage("import", "Importing into Relax"):
             imported = import_model(model)
-        module, partition, self.flops = imported.module, None, imported.flops
+        partition, self.flops = None, imported.flops
         if tail and options.target != "cpu":
             self.flops += sampled_flops(tail, model, journal)
-        self._dump("imported", module)
+        self._dump("imported", imported.module)
         if options.target == "trt":
-            partition = offload(imported, options, self.tensorrt, report, journal, self.flops)
+            partition = offload(
+                imported, options, self.tensorrt, report, journal, self.flops, self.prefix
+            )
             self._dump("partitioned", partition.module)
         report.fallback += report_tail(tail, journal) if tail else []
         require_full(options, report)
         if options.strict:
             journal.require_no_findings()
-        if not options.dry_run:
-            with artifact.staged_folder(output) as folder:
-                manifest = self._manifest(model, output_specs)
-                manifest.tail = write_tail(tail, model, folder) if tail else None
-                if partition:
-                    module = write_regions(partition, report, manifest, folder)
-                self._write_library(module, manifest, folder)
-                self._seal(manifest, folder)
-            report.artifact = str(output)
-        report.findings, report.rewrites = journal.findings, journal.rewrites
-        report.seconds = self._seconds()
-        return report
+        return _Translated(model, output_specs, tail, imported.module, partition)
+
+    def write(self, folder: Path, weights: WeightFile) -> Manifest:
+        self._find_tools()
+        model, outputs, tail, module, partition = self.translate()
+        (folder / self.prefix).mkdir(exist_ok=True)
+        manifest = self._manifest(model, outputs)
+        manifest.tail = write_tail(tail, model, folder, self.prefix) if tail else None
+        if partition:
+            module = write_regions(partition, self.report, manifest, folder)
+        self._write_library(module, Destination(folder, self.prefix, weights, manifest))
+        if self.constants:
+            manifest.constants = _CONSTANTS
+            write_arrays(folder / _CONSTANTS, self.constants)
+        return manifest
 
     def _gpu_arch(self) -> str:
         if self.options.arch:
@@ -111,6 +184,7 @@ class _Build:
         fixed = [v for v in model.graph.inputs if v.name in self.model_options.constants]
         prepare(model, self.model_options, self.journal)
         self.constants = {str(value.name): constant_of(value) for value in fixed}
+        settle_quantisation(model, self.options.target == "trt", self.journal)
         break_cycles(model)
         return model
 
@@ -129,12 +203,13 @@ class _Build:
             metadata=dict(model.metadata_props),
         )
 
-    def _write_library(self, module: IRModule, manifest: Manifest, folder: Path) -> None:
+    def _write_library(self, module: IRModule, to: Destination) -> None:
+        manifest = to.manifest
         if self.options.target == "cpu":
-            write_cpu_library(module, self.cpu, folder, self.journal, self._dump)
+            write_cpu_library(module, self.cpu, to, self.journal, self._dump)
             return
         capability = compute_capability(self.report.arch)
-        if kernels := write_cuda_library(module, capability, folder, self.journal, self._dump):
+        if kernels := write_cuda_library(module, capability, to, self.journal, self._dump):
             manifest.kernels = kernels.spec
             share = min(kernels.tensor_core_flops / max(self.flops, 1), 1.0)
             counts = kernels.launches, share, kernels.spilled_bytes
@@ -144,26 +219,11 @@ class _Build:
             message = f"Calls use plain launches, not a CUDA graph: {manifest.capture_obstacle}."
             self.journal.found("no_cuda_graph", None, message)
 
-    def _seal(self, manifest: Manifest, folder: Path) -> None:
-        if self.constants:
-            manifest.constants = _CONSTANTS
-            write_arrays(folder / _CONSTANTS, self.constants)
-        engines = [region.engine for region in manifest.regions if region.engine]
-        record = {
-            "source": {"path": str(self.path.resolve()), "sha256": manifest.model_sha256},
-            "engines": {name: artifact.sha256(folder / name) for name in engines},
-            "seconds": self._seconds(),
-        }
-        artifact.seal(folder, manifest, record)
-
-    def _seconds(self) -> dict[str, float]:
-        return {stage: round(seconds, 3) for stage, seconds in self.journal.seconds.items()}
-
     def _dump(self, stage: str, subject: IRModule | ir.Model) -> None:
         if self.options.dump is None:
             return
         self.dumped += 1
-        stem = self.options.dump / f"{self.dumped}-{stage}"
+        stem = self.options.dump / f"{self.prefix}{self.dumped}-{stage}"
         if isinstance(subject, ir.Model):
             source.save(subject, stem.with_suffix(".onnx"))
         else:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import tvm
+import tvm_ffi
 from tvm import relax
 from tvm.ir import GenericConst, IRModule
 
@@ -12,6 +13,7 @@ from harness.options import Shape
 
 Expr = Any
 Binding = Any
+_SMALLEST_SHARED_BYTES = 1 << 16
 
 
 def op_name(expr: Expr) -> str | None:
@@ -37,7 +39,11 @@ def array_of(constant: Expr) -> np.ndarray:
 
 
 def constant(array: np.ndarray | np.generic) -> Expr:
-    return relax.const(tvm.runtime.tensor(np.asarray(array, order="C")))
+    """It shares a dense array's memory, so that mapped weights are never copied."""
+    dense = np.require(array, requirements=["C_CONTIGUOUS", "ALIGNED"])
+    if dense.nbytes < _SMALLEST_SHARED_BYTES:
+        return relax.const(tvm.runtime.tensor(dense))
+    return relax.const(tvm_ffi.from_dlpack(dense.__dlpack__(max_version=(1, 0))))
 
 
 def dtype_of(expr: Expr) -> str:

@@ -10,17 +10,18 @@ from typing import Any
 from tvm import relax, tirx
 from tvm.ir import IRModule
 
-from harness.artifact import LIBRARY, KernelSpec
+from harness.artifact import LIBRARY, KernelSpec, Manifest
 from harness.compiler.cpu.functions import use_own_functions
 from harness.compiler.cpu.lower import lower_for_cpu
 from harness.compiler.cpu.target import Cpu
+from harness.compiler.cuda.gpus import overlaps_kernels
 from harness.compiler.cuda.lower import CudaLowering, cuda_target
 from harness.compiler.cuda.nvrtc import compile_source
-from harness.compiler.cuda.gpus import overlaps_kernels
 from harness.compiler.cuda.overlap import starting_early, with_waits
 from harness.compiler.cuda.source import with_templates
 from harness.compiler.dataflow import all_bindings, op_name
 from harness.compiler.lowering.pipeline import generate_code
+from harness.compiler.weights import WeightFile
 from harness.journal import Journal
 from harness.toolchain import cxx
 
@@ -35,19 +36,36 @@ class CudaKernels:
     spilled_bytes: int
 
 
+@dataclass(frozen=True)
+class Destination:
+    """Where one specialisation's files go. `prefix` starts their names in the artifact."""
+
+    folder: Path
+    prefix: str
+    weights: WeightFile
+    manifest: Manifest
+
+    def link(self, module: IRModule, target: Any, *last_steps: Any) -> Any:
+        module, self.manifest.weights = self.weights.lift(module)
+        self.manifest.library = f"{self.prefix}{LIBRARY}"
+        executable = generate_code(module, target, *last_steps)
+        executable.export_library(str(self.folder / self.manifest.library), cc=cxx())
+        return executable
+
+
 def write_cpu_library(
-    module: IRModule, cpu: Cpu, folder: Path, journal: Journal, dump: Dump
+    module: IRModule, cpu: Cpu, to: Destination, journal: Journal, dump: Dump
 ) -> None:
     with cpu.target() as target:
         with journal.stage("lower", "Fusing and scheduling kernels"):
             module = lower_for_cpu(module, cpu)
         dump("lowered", module)
         with journal.stage("codegen", f"Generating code for {cpu.name}"):
-            _link(generate_code(module, target, use_own_functions), folder)
+            to.link(module, target, use_own_functions)
 
 
 def write_cuda_library(
-    module: IRModule, capability: int, folder: Path, journal: Journal, dump: Dump
+    module: IRModule, capability: int, to: Destination, journal: Journal, dump: Dump
 ) -> CudaKernels | None:
     """None where engines do all the work."""
     overlaps = overlaps_kernels(capability)
@@ -57,19 +75,19 @@ def write_cuda_library(
             module = lowering.lower(module)
         dump("lowered", module)
         with journal.stage("codegen", "Generating code"), _keeping_cuda_source():
-            executable = generate_code(starting_early(module) if overlaps else module, target)
-            _link(executable, folder)
+            executable = to.link(starting_early(module) if overlaps else module, target)
     found = executable.mod._collect_from_import_tree(lambda inner: inner.kind == "cuda")
     if not found:
         return None
-    spec = KernelSpec(f"sm_{capability}", "kernels.cu", "kernels.cubin", "kernels.ptx")
+    names = (f"{to.prefix}kernels.{suffix}" for suffix in ("cu", "cubin", "ptx"))
+    spec = KernelSpec(f"sm_{capability}", *names)
     with journal.stage("nvrtc", f"Compiling CUDA kernels for {spec.arch}"):
         source = str(found[0].inspect_source())
         source = with_templates(with_waits(source) if overlaps else source)
         compiled = compile_source(source, capability)
-    (folder / spec.source).write_text(source)
-    (folder / spec.cubin).write_bytes(compiled.cubin)
-    (folder / spec.ptx).write_bytes(compiled.ptx)
+    (to.folder / spec.source).write_text(source)
+    (to.folder / spec.cubin).write_bytes(compiled.cubin)
+    (to.folder / spec.ptx).write_bytes(compiled.ptx)
     return CudaKernels(
         spec, _count_launches(module), lowering.tensor_core_flops, compiled.spilled_bytes
     )
@@ -85,10 +103,6 @@ def _keeping_cuda_source() -> Iterator[None]:
     finally:
         os.environ.pop(name)
         os.environ.update({} if before is None else {name: before})
-
-
-def _link(executable: Any, folder: Path) -> None:
-    executable.export_library(str(folder / LIBRARY), cc=cxx())
 
 
 def _count_launches(module: IRModule) -> int:

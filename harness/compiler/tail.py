@@ -45,15 +45,17 @@ def sampled_flops(tail: Tail, static: ir.Model, journal: Journal) -> int:
         counts.append(2 * products or sum(math.prod(shape or ()) for shape in outputs))
 
     try:
-        handed = ort.open_session(ir.to_proto(static)).run(None, sample_inputs(static)[0])
+        handed = ort.open_session(static).run(None, sample_inputs(static)[0])
         replace(tail.program, observer=count)(handed)
     except (InputError, *ort.FAILURES) as error:  # type: ignore[misc]
         journal.found("uncounted_flops", None, f"The shares of FLOPs leave the host's out: {error}")
     return sum(counts)
 
 
-def write_tail(tail: Tail, static: ir.Model, folder: Path) -> TailSpec:
-    spec = TailSpec("tail.json", "tail.npz", list(map(spec_of, static.graph.outputs)))
+def write_tail(tail: Tail, static: ir.Model, folder: Path, prefix: str) -> TailSpec:
+    spec = TailSpec(
+        f"{prefix}tail.json", f"{prefix}tail.npz", list(map(spec_of, static.graph.outputs))
+    )
     stored = {"opset": tail.program.opset, "graph": tail.program.graph}
     (folder / spec.program).write_text(json.dumps(stored))
     write_arrays(folder / spec.constants, tail.program.constants)

@@ -1,4 +1,4 @@
-"""The emulator's process. Arguments: the artifact, and the descriptor of its channel."""
+"""The emulator's process. Arguments: the artifact, a specialisation, and a channel."""
 
 import os
 import sys
@@ -15,8 +15,8 @@ from harness.options import compute_capability
 from harness.runtime.gpu import open_on_gpu
 
 
-def serve(folder: str, channel: Connection) -> None:
-    artifact = Artifact.open(folder)
+def serve(folder: str, specialisation: int, channel: Connection) -> None:
+    artifact = Artifact.open(folder).specialisations[specialisation]
     device = EmulatedDevice(compute_capability(artifact.manifest.arch))
     try:
         executor, outputs = open_on_gpu(artifact, device), list[Any]()
@@ -31,10 +31,10 @@ def serve(folder: str, channel: Connection) -> None:
 
 
 def main() -> None:
-    channel = Connection(int(sys.argv[2]))
+    channel = Connection(int(sys.argv[3]))
     with suppress(EOFError, ConnectionError, KeyboardInterrupt):
         try:
-            serve(sys.argv[1], channel)
+            serve(sys.argv[1], int(sys.argv[2]), channel)
         except HarnessError as error:
             send(channel, {"error": str(error), "exit_status": error.exit_status})
         except (EOFError, ConnectionError):

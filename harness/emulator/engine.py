@@ -5,12 +5,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx_ir as ir
 
 from harness.artifact import RegionSpec
 from harness.emulator.fp16 import round_every_half
 from harness.errors import EmulationError
-from harness.graph import ort
+from harness.graph import ort, source
 from harness.runtime.feeds import array_at
 
 _ALIGNMENT = 256
@@ -21,9 +20,9 @@ class StandInContext:
     """It refuses what NVIDIA's documentation forbids."""
 
     def __init__(self, file: Path, region: RegionSpec, cuda: Any) -> None:
-        model = ir.load(file)
+        model = source.load(file)
         round_every_half(model)
-        self._session = ort.open_session(ir.to_proto(model), optimise=False)
+        self._session = ort.open_session(model, optimise=False)
         self._region, self._cuda = region, cuda
         self._specs = {spec.name: spec for spec in (*region.inputs, *region.outputs)}
         self._addresses: dict[str, int] = {}
@@ -34,8 +33,7 @@ class StandInContext:
             raise EmulationError(f"The engine has no tensor named '{name}'.")
         if address % _ALIGNMENT:
             raise EmulationError(f"'{name}' has a misaligned address: TensorRT needs {_ALIGNMENT}.")
-        spec = self._specs[name]
-        size = ctypes.c_size_t(int(np.prod(spec.shape)) * np.dtype(spec.dtype).itemsize)
+        size = ctypes.c_size_t(self._specs[name].nbytes)
         if not self._cuda.emulator_holds(ctypes.c_void_p(address), size):
             raise EmulationError(f"'{name}' does not lie within the device's memory.")
         self._addresses[name] = address

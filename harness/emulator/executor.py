@@ -33,14 +33,15 @@ _SIGNALS = {
 class EmulatedExecutor:
     """`statistics` counts what the stand-in GPU has been asked to do so far."""
 
-    def __init__(self, artifact: Artifact) -> None:
+    def __init__(self, artifact: Artifact, specialisation: int = 0) -> None:
         log.info("Starting the emulator")
-        self._specs = artifact.manifest.inputs
+        self._specs = artifact.specialisations[specialisation].manifest.inputs
         self._channel, theirs = Pipe()
         with theirs:
             module, descriptor = "harness.emulator.child", theirs.fileno()
+            arguments = map(str, (artifact.folder, specialisation, descriptor))
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", module, str(artifact.folder), str(descriptor)],
+                [sys.executable, "-P", "-m", module, *arguments],
                 stdin=subprocess.DEVNULL,
                 stdout=2,
                 pass_fds=[descriptor],

@@ -12,8 +12,9 @@ from harness.evaluate.timing import time_runners
 from harness.evaluate.tolerance import Tolerance
 from harness.evaluate.verify import verify
 from harness.machine import SWAP_ONNXRUNTIME, cpu_name, find_gpu, usable_threads
-from harness.options import Feeds
-from harness.runtime.loading import open_executor
+from harness.options import Feeds, format_shapes
+from harness.runtime.feeds import specialisation_for
+from harness.runtime.loading import open_executors
 from harness.runtime.session import Session
 
 
@@ -28,7 +29,7 @@ def bench(
         raise InputError("--duration must be a positive number of seconds.")
     gpu = find_gpu()
     result = Benchmark(cpu_name(), gpu.name if gpu else None, usable_threads(threads))
-    artifacts = {path: Artifact.open(path) for path in paths}
+    artifacts = {path: _timed_part(path, samples, result) for path in paths}
     if len({_workload(artifact) for artifact in artifacts.values()}) > 1:
         raise InputError("These artifacts differ in their model or shapes. Bench them one by one.")
     ours, peers = _open_artifacts(artifacts, result), dict[str, Runner]()
@@ -62,6 +63,15 @@ def bench(
     return result
 
 
+def _timed_part(path: str, samples: Sequence[Feeds], result: Benchmark) -> Artifact:
+    builds = Artifact.open(path).specialisations
+    chosen = builds[specialisation_for(builds, samples[0]) if samples else 0]
+    if builds[1:] and not samples:
+        shapes = format_shapes({spec.name: spec.shape for spec in chosen.manifest.inputs})
+        result.warnings.append(f"{path} is timed at {shapes}. --inputs chooses other shapes.")
+    return chosen
+
+
 def _workload(artifact: Artifact) -> tuple[object, ...]:
     manifest = artifact.manifest
     constants = manifest.files.get(manifest.constants or "")
@@ -74,8 +84,8 @@ def _open_artifacts(artifacts: dict[str, Artifact], result: Benchmark) -> list[R
         if artifact.manifest.target != "cpu" and result.gpu is None:
             result.skipped.append(Skipped(path, "there is no GPU here, and emulation is not timed"))
         else:
-            executor = open_executor(artifact, result.threads, 0)
-            runners.append(Runner.of(path, Session(artifact, executor)))
+            executors = open_executors(artifact, result.threads, 0)
+            runners.append(Runner.of(path, Session(artifact, *executors)))
     if not runners:
         raise MachineError(
             "There is no GPU here, and an emulated time is no latency. "

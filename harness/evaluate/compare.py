@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from harness.evaluate.rows import match_rows
-from harness.evaluate.tolerance import Tolerance
+from harness.evaluate.tolerance import MOST_STEPS, Tolerance, step_of
 from harness.options import Feeds, format_shape
 
 # Rounding scatters. An error that is near the limit everywhere is a bias, and so a fault.
@@ -32,11 +32,19 @@ def compare(
     expected: Feeds,
     tolerance: Tolerance,
     ranked: Mapping[str, set[int | None]] | None = None,
+    steps: Mapping[str, float | None] | None = None,
 ) -> list[Comparison]:
-    allowed = {name: tolerance.allowed(array) for name, array in expected.items()}
+    """`steps` are those of a quantised model's outputs."""
+    given = steps if steps and tolerance.is_default else {}
+    units = {name: step_of(expected[name], step) for name, step in given.items()}
+    allowed = {name: tolerance.allowed(array, units.get(name)) for name, array in expected.items()}
 
     def one(name: str, array: np.ndarray) -> Comparison:
-        return _compare(name, array, expected[name], allowed[name], tolerance.is_default)
+        result = _compare(name, array, expected[name], allowed[name], tolerance.is_default)
+        if result.passed and np.any(units.get(name, 0)):
+            count = result.tolerance_used * MOST_STEPS
+            return replace(result, note=f"within {count:.1f} quantisation steps")
+        return result
 
     results = {name: one(name, actual[name]) for name in expected}
     for (axis, _), names in _row_groups(actual, expected, ranked or {}).items():

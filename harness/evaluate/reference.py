@@ -14,6 +14,7 @@ from harness.artifact import Artifact, TensorSpec, sha256
 from harness.errors import InputError
 from harness.evaluate.runner import Runner
 from harness.graph import ort, source
+from harness.graph.analysis.quantisation import output_steps
 from harness.graph.analysis.ranking import ranked_outputs
 from harness.graph.analysis.samples import sample_tensor
 from harness.graph.passes.select_outputs import select_outputs
@@ -58,6 +59,10 @@ class Reference:
     def ranked(self) -> dict[str, set[int | None]]:
         return ranked_outputs(self._model, self.outputs)
 
+    @cached_property
+    def steps(self) -> dict[str, float | None]:
+        return output_steps(self._model, self.outputs)
+
     def samples(self, count: int = 2) -> list[Feeds]:
         values = {value.name: value for value in self._model.graph.inputs}
         if unknown := [spec.name for spec in self.inputs if spec.name not in values]:
@@ -76,14 +81,15 @@ class Reference:
         if [value.name for value in self._model.graph.outputs] != list(self.outputs):
             cut = source.load(self.path)
             select_outputs(cut, self.outputs, Journal())
-            model = ir.to_proto(cut)
+            model = cut
         try:
             return ort.open_session(model, sizes=self._named_sizes(), **settings)
         except ort.FAILURES as error:
             raise InputError(f"ONNX Runtime cannot load {self.path}: {error}") from error
 
     def runner(self, name: str = "ONNX Runtime", session: Any = None) -> Runner:
-        session = session or self.open()
+        # Its integer kernels round otherwise than the model says, and may saturate.
+        session = session or self.open(optimise=not self.steps)
         taken = {v.name for v in (*session.get_inputs(), *session.get_overridable_initializers())}
 
         def run(feeds: Feeds) -> list[np.ndarray]:

@@ -20,6 +20,9 @@ class Runner:
 
     @classmethod
     def of(cls, name: str, session: Session) -> "Runner":
-        executor = session.executor
-        timer = executor.gpu_milliseconds if isinstance(executor, Replay) else None
-        return cls(name, lambda feeds: session.run(None, feeds), timer)
+        def timer() -> float:
+            assert isinstance(session.executor, Replay)
+            return session.executor.gpu_milliseconds()
+
+        is_on_gpu = isinstance(session.executor, Replay)
+        return cls(name, lambda feeds: session.run(None, feeds), timer if is_on_gpu else None)

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness.artifact import TensorSpec, staged_file
+from harness.artifact import TensorSpec, staged_beside
 from harness.errors import InputError
 from harness.evaluate.reference import Reference
 from harness.evaluate.results import Verification
 from harness.evaluate.tolerance import Tolerance
 from harness.evaluate.verify import verify
-from harness.graph import source
+from harness.graph import source, storage
 from harness.graph.analysis.samples import checked_samples
 from harness.graph.edit import constant_of, spec_of
 from harness.graph.passes.break_cycles import break_cycles
@@ -40,6 +40,8 @@ def simplify(
     if output.exists() and output.samefile(path):
         raise InputError(f"-o would replace the model {path}. Choose another name.")
     journal, model = Journal(), source.load(path)
+    if storage.data_file(output).resolve() in model.meta["files"]:
+        raise InputError(f"-o would replace the weights of {path}. Choose another name.")
     before = count_operators(model)
     fixed = [value for value in model.graph.inputs if value.name in options.constants]
     prepare(model, options, journal)
@@ -55,8 +57,8 @@ def simplify(
     samples = checked_samples(model, list(options.samples))
     written: str | None = str(output)
     try:
-        with staged_file(output) as staging:
-            source.save(model, staging)
+        with staged_beside(output) as staging:
+            storage.write(model, staging)
             result = Reference(staging, inputs, outputs).runner("the simplified model")
             try:
                 original.open(optimise=False)

@@ -10,6 +10,7 @@ _DEFAULTS = {"fp32": (2e-3, 2e-3), "fp16": (6e-2, 1e-2)}
 # Values are of another kind than the largest if they peak this many times lower.
 _SEPARATION = 4
 _LEAST_UNIT = 1e-2
+MOST_STEPS = 4
 
 
 @dataclass(frozen=True)
@@ -28,13 +29,16 @@ class Tolerance:
     def is_default(self) -> bool:
         return self.atol is None and self.rtol is None
 
-    def allowed(self, reference: np.ndarray) -> np.ndarray:
-        """The largest error for each element. Integers and booleans must be exact."""
+    def allowed(self, reference: np.ndarray, step: np.ndarray | None = None) -> np.ndarray:
+        """The largest error for each element. Integers and booleans must be exact, unless they
+        are quantised values."""
+        if step is not None:
+            return np.maximum(self.allowed(reference), MOST_STEPS * step)
         is_half = self.precision == "fp16" or reference.dtype == np.float16
         atol, rtol = _DEFAULTS["fp16" if is_half else "fp32"]
         if reference.dtype.kind != "f":
             atol = rtol = 0
-        size = np.nan_to_num(np.abs(reference.astype(float)), nan=0, posinf=0)
+        size = _magnitudes(reference)
         if not self.is_default:
             atol = atol if self.atol is None else self.atol
             return atol + (rtol if self.rtol is None else self.rtol) * size
@@ -42,6 +46,17 @@ class Tolerance:
         if is_half:
             return np.broadcast_to(atol * unit + rtol * band, size.shape)
         return atol * np.clip(band, _LEAST_UNIT * unit, unit) + rtol * size
+
+
+def step_of(reference: np.ndarray, step: float | None) -> np.ndarray:
+    """Floats with no fixed step get the one that int8 would give values of their kind."""
+    if step is None and reference.dtype.kind == "f":
+        return _band_peaks(_magnitudes(reference)) / 127
+    return np.asarray(step or 0)
+
+
+def _magnitudes(values: np.ndarray) -> np.ndarray:
+    return np.nan_to_num(np.abs(values.astype(float)), nan=0, posinf=0)
 
 
 def _band_peaks(size: np.ndarray) -> np.ndarray:

@@ -1,9 +1,11 @@
 """Checking a runner against the original model, and saying what that proves."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
+from harness.artifact import Artifact
 from harness.evaluate.compare import Comparison, compare
 from harness.evaluate.reference import Reference
 from harness.evaluate.results import Verification
@@ -11,6 +13,7 @@ from harness.evaluate.runner import Runner
 from harness.evaluate.tolerance import Tolerance
 from harness.journal import log
 from harness.options import Feeds
+from harness.runtime.feeds import specialisation_for
 
 
 def verify(
@@ -23,7 +26,7 @@ def verify(
         log.info("Checking %s on sample %d of %d", runner.name, index + 1, len(samples))
         actual = dict(zip(reference.outputs, runner.run(feeds), strict=True))
         answers.append(dict(zip(reference.outputs, oracle.run(feeds), strict=True)))
-        for result in compare(actual, answers[-1], tolerance, reference.ranked):
+        for result in compare(actual, answers[-1], tolerance, reference.ranked, reference.steps):
             worst[result.name] = max(worst.get(result.name, result), result, key=_badness)
     if len(answers) == 1:
         moved = oracle.run(_disturbed(samples[0], reference))
@@ -31,6 +34,30 @@ def verify(
     warnings = [*reference.warnings, *_weaknesses(answers, tolerance)]
     results = list(worst.values())
     return Verification(all(result.passed for result in results), len(samples), results, warnings)
+
+
+def verify_artifact(
+    runner: Runner,
+    artifact: Artifact,
+    model: str | None,
+    tolerance: Tolerance,
+    samples: Sequence[Feeds] = (),
+) -> Verification:
+    """Each specialisation on seeded samples; or those that `samples` reach, on them."""
+    builds, reference, parts = artifact.specialisations, Reference.of(artifact, model), []
+    for index, build in enumerate(builds):
+        own = [feeds for feeds in samples if specialisation_for(builds, feeds) == index]
+        if own or not samples:
+            parts.append(
+                verify(runner, replace(reference, inputs=build.manifest.inputs), tolerance, own)
+            )
+    warnings = list(dict.fromkeys(warning for part in parts for warning in part.warnings))
+    if len(parts) < len(builds):
+        warnings.append(f"--inputs reach {len(parts)} of the {len(builds)} specialisations.")
+    worst = [max(same, key=_badness) for same in zip(*(p.outputs for p in parts), strict=True)]
+    return Verification(
+        all(p.passed for p in parts), sum(p.samples for p in parts), worst, warnings
+    )
 
 
 def _badness(result: Comparison) -> tuple[bool, float]:

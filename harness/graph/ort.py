@@ -1,5 +1,6 @@
 """ONNX Runtime on the CPU, as the authority on what a node or a model computes."""
 
+import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,9 @@ import onnx_ir as ir
 import onnxruntime
 from onnxruntime.capi import onnxruntime_pybind11_state as _state
 
+from harness.graph import storage
 from harness.graph.edit import constant_of, operands
+from harness.machine import cache_folder
 
 # ONNX Runtime's exceptions have no common base.
 FAILURES: tuple[type[Exception], ...] = (
@@ -24,7 +27,7 @@ FAILURES: tuple[type[Exception], ...] = (
 
 
 def open_session(
-    model: Path | onnx.ModelProto,
+    model: Path | onnx.ModelProto | ir.Model,
     *,
     optimise: bool = True,
     threads: int = 0,
@@ -41,8 +44,17 @@ def open_session(
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     if not optimise:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    source = str(model) if isinstance(model, Path) else model.SerializeToString()
-    return onnxruntime.InferenceSession(source, options, providers=providers, enable_fallback=0)
+
+    def opened(source: str | bytes) -> onnxruntime.InferenceSession:
+        return onnxruntime.InferenceSession(source, options, providers=providers, enable_fallback=0)
+
+    if isinstance(model, ir.Model):
+        if storage.is_large(model):
+            with tempfile.TemporaryDirectory(dir=cache_folder("models")) as folder:
+                storage.write(model, path := Path(folder, "model.onnx"))
+                return opened(str(path))
+        model = ir.to_proto(model)
+    return opened(str(model) if isinstance(model, Path) else model.SerializeToString())
 
 
 def evaluate_node(

@@ -1,15 +1,17 @@
-"""Finding, reading and writing ONNX files."""
+"""Finding, reading and saving ONNX files."""
 
 import os
 from pathlib import Path
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 from onnx_ir.passes import common
 
-from harness.artifact import staged_file
+from harness.artifact import staged_beside
 from harness.errors import InputError, MachineError
+from harness.graph import storage
 from harness.graph.edit import Editor, all_nodes
 
 _LOOKALIKES = {
@@ -72,6 +74,8 @@ def load(path: Path) -> ir.Model:
 
 
 def _map_external_data(model: ir.Model) -> None:
+    """`model.meta["files"]` lists where it is."""
+    files, maps = model.meta.setdefault("files", set()), dict[Path, np.ndarray]()
     for graph in model.graphs():
         for value in graph.initializers.values():
             tensor = value.const_value
@@ -82,8 +86,17 @@ def _map_external_data(model: ir.Model) -> None:
                         f"The weights of '{value.name}' are in {file}, which is missing or cut "
                         "short. Keep a model's external data beside it."
                     )
-                # This maps the file, and refuses one outside the model's folder.
-                value.const_value = ir.Tensor(tensor.numpy(), tensor.dtype, name=value.name)
+                files.add(file.resolve())
+                if file not in maps or tensor.dtype.bitwidth < 8:
+                    # This refuses a file outside the model's folder, and unpacks narrow types.
+                    data = tensor.numpy()
+                    maps[file] = np.asarray(np.memmap(file, mode="r")) if end else data
+                else:
+                    # One map for each file, since each holds a descriptor open.
+                    data = maps[file][tensor.offset or 0 : end].view(tensor.dtype.numpy())
+                value.const_value = ir.Tensor(
+                    data.reshape(tensor.shape.numpy()), tensor.dtype, name=value.name
+                )
 
 
 def _normalise(model: ir.Model) -> None:
@@ -110,5 +123,5 @@ def _normalise(model: ir.Model) -> None:
 
 
 def save(model: ir.Model, path: Path) -> None:
-    with staged_file(path) as staging:
-        staging.write_bytes(ir.to_proto(model).SerializeToString())
+    with staged_beside(path) as staging:
+        storage.write(model, staging)

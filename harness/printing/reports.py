@@ -35,6 +35,8 @@ def warn_of(findings: Sequence[Finding]) -> None:
 
 
 def build(report: "BuildReport") -> None:
+    from harness.options import format_shapes
+
     what = f"{report.target}, {report.precision}, {report.arch}"
     seconds = sum(report.seconds.values())
     say(
@@ -42,6 +44,8 @@ def build(report: "BuildReport") -> None:
         if report.artifact
         else f"Dry run ({what})"
     )
+    for shapes in report.shapes if report.shapes[1:] else ():
+        say(f"Shapes: {format_shapes(shapes)}")
     if report.target == "trt":
         engines = sum(region.engine is not None for region in report.regions)
         built = f"; {_count(engines, 'engine')} built by {report.tensorrt}" if engines else ""

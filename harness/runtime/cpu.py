@@ -9,7 +9,7 @@ import tvm_ffi
 from harness.artifact import Artifact, TensorSpec
 from harness.machine import allowed_cpus, usable_threads
 from harness.runtime.feeds import array_at, require_on_host
-from harness.runtime.vm import CPU, VirtualMachine, empty_tensor, require_runnable
+from harness.runtime.vm import CPU, Loaded, VirtualMachine, empty_tensor, require_runnable
 
 _ANY_OF_THESE_CPUS = -3  # TVM's affinity mode kSpecifyThreadShareAllCore.
 
@@ -17,11 +17,11 @@ _ANY_OF_THESE_CPUS = -3  # TVM's affinity mode kSpecifyThreadShareAllCore.
 class CpuExecutor:
     """TVM keeps a pool for each calling thread, and pins that thread. So a session has its own."""
 
-    def __init__(self, artifact: Artifact, threads: int | None) -> None:
+    def __init__(self, artifact: Artifact, threads: int | None, loaded: Loaded) -> None:
         require_runnable(artifact)
         self.threads = usable_threads(threads)
         self._specs, self._results = artifact.manifest.inputs, artifact.manifest.library_outputs
-        self._machine = VirtualMachine(artifact, (CPU, 0))
+        self._machine = VirtualMachine(artifact, (CPU, 0), loaded)
         self._inputs = [empty_tensor(spec.shape, spec.dtype, (CPU, 0)) for spec in self._specs]
         self._views = list(map(_view, self._inputs, self._specs))
         self._thread = ThreadPoolExecutor(1, "harness-session")

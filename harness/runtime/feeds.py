@@ -7,11 +7,31 @@ from typing import Any
 
 import numpy as np
 
-from harness.artifact import TensorSpec
+from harness.artifact import Artifact, TensorSpec
 from harness.errors import InputError
-from harness.options import format_shape, require_choice
+from harness.options import format_shape, format_shapes, require_choice
 
 _HOST_DEVICES = (1, 3)  # DLPack's CPU and pinned memory.
+
+
+def specialisation_for(builds: Sequence[Artifact], feeds: Mapping[str, Any]) -> int:
+    """Other faults of the feeds are left for `ordered_inputs` to name."""
+    specs = [build.manifest.inputs for build in builds]
+    if len(specs) == 1 or not all(_has_shape(feeds, spec.name) for spec in specs[0]):
+        return 0
+    given = {spec.name: tuple(feeds[spec.name].shape) for spec in specs[0]}
+    built = [{spec.name: spec.shape for spec in inputs} for inputs in specs]
+    if given not in built:
+        raise InputError(
+            f"The inputs are {format_shapes(given)}, and the artifact is built for:"
+            + "".join(f"\n  {format_shapes(shapes)}" for shapes in built)
+            + "\nPad them to one of those, or compile with another --shape."
+        )
+    return built.index(given)
+
+
+def _has_shape(feeds: Any, name: str) -> bool:
+    return isinstance(feeds, Mapping) and hasattr(feeds.get(name), "shape")
 
 
 def ordered_inputs(specs: Sequence[TensorSpec], feeds: Mapping[str, Any]) -> list[Any]:

@@ -8,11 +8,11 @@ from harness.artifact import FOLLOWS, SYNCHRONISE, Artifact
 from harness.runtime.branches import Branches
 from harness.runtime.device import Device
 from harness.runtime.replay import Replay
-from harness.runtime.vm import CUDA, VirtualMachine, require_runnable
+from harness.runtime.vm import CUDA, Loaded, VirtualMachine, require_runnable
 from harness.trt.engine import Engine
 
 
-def open_on_gpu(artifact: Artifact, device: Device) -> Replay:
+def open_on_gpu(artifact: Artifact, device: Device, loaded: Loaded | None = None) -> Replay:
     require_runnable(artifact)
     manifest = artifact.manifest
     replay = Replay(device, manifest.inputs, manifest.library_outputs)
@@ -25,7 +25,9 @@ def open_on_gpu(artifact: Artifact, device: Device) -> Replay:
     if manifest.kernels:
         image = device.kernel_image(artifact, manifest.kernels)
         functions["tvm_callback_cuda_compile"] = lambda *source: image
-    machine = VirtualMachine(artifact, (CUDA, device.index), functions)
+    machine = VirtualMachine(
+        artifact, (CUDA, device.index), {} if loaded is None else loaded, functions
+    )
     replay.record(machine, manifest.capture_obstacle)
     return replay
 

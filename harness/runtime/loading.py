@@ -1,4 +1,4 @@
-"""Choosing the executor for an artifact."""
+"""Choosing the executors for an artifact."""
 
 import re
 
@@ -8,13 +8,16 @@ from harness.runtime.cpu import CpuExecutor
 from harness.runtime.device import Device
 from harness.runtime.gpu import open_on_gpu
 from harness.runtime.session import Executor
+from harness.runtime.vm import Loaded
 
 
-def open_executor(artifact: Artifact, threads: int | None, device: int | str) -> Executor:
-    target = artifact.manifest.target
+def open_executors(artifact: Artifact, threads: int | None, device: int | str) -> list[Executor]:
+    """One for each specialisation."""
+    target, loaded = artifact.manifest.target, Loaded()
     if target == "cpu" and device in (0, "cpu"):
-        return CpuExecutor(artifact, threads)
+        return [CpuExecutor(build, threads, loaded) for build in artifact.specialisations]
     match = re.fullmatch(r"cuda|(?:cuda:)?(\d+)", str(device))
     if target == "cpu" or match is None:
         raise InputError(f"An artifact built for {target} cannot run on the device '{device}'.")
-    return open_on_gpu(artifact, Device(int(match[1] or 0)))
+    gpu = Device(int(match[1] or 0))
+    return [open_on_gpu(build, gpu, loaded) for build in artifact.specialisations]

@@ -1,6 +1,5 @@
 """Work on fixed GPU buffers and a stream of its own, recorded once as a CUDA graph."""
 
-import math
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
@@ -18,10 +17,6 @@ from harness.runtime.feeds import array_at, require_match
 from harness.runtime.vm import CUDA, empty_tensor
 
 Work = Callable[[list[Any]], list[Any]]
-
-
-def _size(spec: TensorSpec) -> int:
-    return math.prod(spec.shape) * np.dtype(spec.dtype).itemsize
 
 
 class Replay:
@@ -56,7 +51,7 @@ class Replay:
         if obstacle is not None:
             return
         for spec, tensor in zip(self._input_specs, self._inputs, strict=True):
-            self._cuda.call("MemsetAsync", tensor.data_ptr(), 0, _size(spec), self.stream)
+            self._cuda.call("MemsetAsync", tensor.data_ptr(), 0, spec.nbytes, self.stream)
         # A first run loads kernels and lets engines set themselves up, which a capture forbids.
         self._launch()
         self.synchronise()
@@ -101,7 +96,7 @@ class Replay:
 
     def _pinned(self, spec: TensorSpec) -> np.ndarray:
         return array_at(
-            self._own("MallocHost", "FreeHost", _size(spec) or 1), spec.dtype, spec.shape
+            self._own("MallocHost", "FreeHost", spec.nbytes or 1), spec.dtype, spec.shape
         )
 
     def _launch(self) -> None:
@@ -126,7 +121,7 @@ class Replay:
             self._cuda.call("GraphDestroy", graph)
 
     def _copy(self, to: int, source: int, spec: TensorSpec, kind: int) -> None:
-        if size := _size(spec):
+        if size := spec.nbytes:
             self._cuda.call("MemcpyAsync", to, source, size, kind, self.stream)
 
     def _upload(self, position: int, tensor: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import Any, Protocol, Self
 from harness.artifact import GUARD_PREFIX, Artifact, TensorSpec
 from harness.errors import InputError
 from harness.options import require_choice
-from harness.runtime.feeds import ordered_inputs
+from harness.runtime.feeds import ordered_inputs, specialisation_for
 from harness.runtime.tail import load_tail
 
 
@@ -20,15 +20,25 @@ class Executor(Protocol):
 
 
 class Session:
-    """A loaded artifact. Any number of threads may call it; they take turns."""
+    """A loaded artifact. Any number of threads may call it; they take turns.
 
-    def __init__(self, artifact: Artifact, executor: Executor) -> None:
-        self.artifact, self.executor = artifact, executor
-        self._tail = load_tail(artifact)
+    It has an executor for each specialisation. `executor` is the one that ran last.
+    """
+
+    def __init__(self, artifact: Artifact, *executors: Executor) -> None:
+        self.artifact, self.executor, self._executors = artifact, executors[0], executors
+        self._builds = artifact.specialisations
+        self._tails = list(map(load_tail, self._builds))
         self._positions = {spec.name: n for n, spec in enumerate(artifact.manifest.outputs)}
         self._lock, self._is_open = threading.Lock(), True
 
+    @property
+    def shapes(self) -> list[dict[str, tuple[int, ...]]]:
+        """The input shapes of each specialisation."""
+        return [{s.name: s.shape for s in build.manifest.inputs} for build in self._builds]
+
     def get_inputs(self) -> list[TensorSpec]:
+        """Those of the first specialisation, as are `get_outputs`."""
         return list(self.artifact.manifest.inputs)
 
     def get_outputs(self) -> list[TensorSpec]:
@@ -51,11 +61,13 @@ class Session:
         wanted = [self._positions[name] for name in output_names or ()]
         count = len(self.artifact.manifest.outputs)
         wanted = wanted or list(range(count))
-        inputs = ordered_inputs(self.artifact.manifest.inputs, input_feed)
-        guards = self.artifact.manifest.guards
-        if on_device and (self._tail or guards):
+        chosen = specialisation_for(self._builds, input_feed)
+        manifest = self._builds[chosen].manifest
+        inputs, guards = ordered_inputs(manifest.inputs, input_feed), manifest.guards
+        if on_device and (manifest.tail or guards):
             raise InputError("This model ends on the host, so its results cannot stay on a GPU.")
-        results = self._compute(inputs, [*wanted, *range(count, count + len(guards))], on_device)
+        checked = [*wanted, *range(count, count + len(guards))]
+        results = self._compute(chosen, inputs, checked, on_device)
         for guard, holds in zip(guards, results[len(wanted) :], strict=True):
             if not holds.all():
                 node = guard.name.removeprefix(GUARD_PREFIX)
@@ -65,14 +77,18 @@ class Session:
                 )
         return results[: len(wanted)]
 
-    def _compute(self, inputs: list[Any], wanted: list[int], on_device: bool) -> list[Any]:
+    def _compute(
+        self, chosen: int, inputs: list[Any], wanted: list[int], on_device: bool
+    ) -> list[Any]:
+        tail = self._tails[chosen]
         with self._lock:
             if not self._is_open:
                 raise InputError("This session is closed. Load the artifact again.")
-            if self._tail is None:
+            self.executor = self._executors[chosen]
+            if tail is None:
                 return self.executor.run(inputs, wanted, on_device)
-            handed = self.executor.run(inputs, list(range(len(self._tail.graph["inputs"]))), False)
-        results = self._tail(handed)
+            handed = self.executor.run(inputs, list(range(len(tail.graph["inputs"]))), False)
+        results = tail(handed)
         return [results[index] for index in wanted]
 
     def close(self) -> None:
@@ -80,7 +96,8 @@ class Session:
         with self._lock:
             if self._is_open:
                 self._is_open = False
-                self.executor.close()
+                for executor in self._executors:
+                    executor.close()
 
     def __enter__(self) -> Self:
         return self

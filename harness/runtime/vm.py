@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import math
 import os
 import platform
 import shutil
@@ -13,9 +14,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tvm_ffi
 
-from harness.artifact import LIBRARY, Artifact
+from harness.artifact import WEIGHTS, Artifact, Weight
 from harness.errors import InputError, MachineError
 from harness.machine import PINNED, cache_folder, cpu_features, package_folder, require_pinned_tvm
 
@@ -46,6 +48,10 @@ def require_runnable(artifact: Artifact) -> None:
         raise InputError(f"{artifact.folder} is built with TVM {built_with}. {again}.")
 
 
+# The weights that are on a device. The specialisations of one session share them.
+Loaded = dict[Weight, Any]
+
+
 class VirtualMachine:
     """Its results live in its own workspace, and the next call overwrites them."""
 
@@ -53,18 +59,32 @@ class VirtualMachine:
         self,
         artifact: Artifact,
         device: tuple[int, int],
+        loaded: Loaded,
         functions: Mapping[str, Callable[..., Any]] | None = None,
     ) -> None:
         load_library("libtvm_runtime.so")
         host = () if device[0] == CPU else (CPU, 0, _OWN_MEMORY)
-        with _provided(functions or {}), _unshared(artifact.folder / LIBRARY) as library:
+        manifest = artifact.manifest
+        with _provided(functions or {}), _unshared(artifact.folder / manifest.library) as library:
             self._executable = tvm_ffi.load_module(library, keep_module_alive=False)
             self._machine = self._executable["vm_load_executable"]()
             self._machine["vm_initialization"](*device, _OWN_MEMORY, *host)
-        self._main, self._workspace = self._machine["main"], list(self._machine["workspace"]())
+        for weight in manifest.weights:
+            if weight not in loaded:
+                loaded[weight] = _read_weight(artifact.folder / WEIGHTS, weight, device)
+        self._main = self._machine["main"]
+        self._fixed = [*map(loaded.get, manifest.weights), *self._machine["workspace"]()]
 
     def __call__(self, inputs: list[Any]) -> list[Any]:
-        return list(self._main(*inputs, *self._workspace))
+        return list(self._main(*inputs, *self._fixed))
+
+
+def _read_weight(file: Path, weight: Weight, device: tuple[int, int]) -> Any:
+    array = np.fromfile(file, weight.dtype, math.prod(weight.shape), offset=weight.offset)
+    tensor = empty_tensor(weight.shape, weight.dtype, device)
+    copy = tvm_ffi.get_global_func("runtime.TVMTensorCopyFromBytes")
+    copy(tensor, ctypes.c_void_p(array.ctypes.data), array.nbytes)
+    return tensor
 
 
 def empty_tensor(shape: tuple[int, ...], dtype: str, device: tuple[int, int]) -> Any:

@@ -24,11 +24,12 @@ class RefusedError(InputError):
 
 def build_engine(
     tensorrt: TensorRt,
-    model: bytes,
+    model: bytes | Path,
     interface: Sequence[TensorSpec],
     capability: int | None = None,
 ) -> bytes:
-    """`interface` lists the inputs and outputs that the engine must have."""
+    """`interface` lists the inputs and outputs that the engine must have. A model with external
+    data must be a path."""
     api = tensorrt.api
     with tensorrt.collecting_errors() as errors:
         try:
@@ -38,7 +39,8 @@ def build_engine(
         strongly_typed = getattr(api.NetworkDefinitionCreationFlag, "STRONGLY_TYPED", None)
         network = builder.create_network(0 if strongly_typed is None else 1 << int(strongly_typed))
         parser = api.OnnxParser(network, tensorrt.logger)
-        if not parser.parse(model):
+        content = (model.read_bytes(), str(model)) if isinstance(model, Path) else (model,)
+        if not parser.parse(*content):
             failure = parser.get_error(0)
             raise RefusedError(" ".join(failure.desc().split()), failure.node_name() or None)
         _require_interface(network, interface)

@@ -41,8 +41,9 @@ def open_region(artifact: Artifact, region: RegionSpec, device: int) -> Engine:
             return load_engine(tensorrt, plan, interface, device)
         except InputError as error:
             obstacle = str(error)
-    model = (artifact.folder / region.onnx).read_bytes()
-    cached = cache_file(tensorrt, model, "plan", device)
+    model = artifact.folder / region.onnx
+    hashes = "".join(sha256(artifact.folder / name) for name in region.files)
+    cached = cache_file(tensorrt, hashes.encode(), "plan", device)
     if cached.exists():
         try:
             return load_engine(tensorrt, cached.read_bytes(), interface, device)

@@ -102,3 +102,17 @@ def test_an_lstm_is_one_region(tmp_path):
 
 def test_operators_that_are_not_expanded_have_converters():
     assert CONVERTERS.keys() >= CONVERTED
+
+
+def test_a_short_scan_is_unrolled(tmp_path):
+    text = """g (float[2] start, float[2,5] x, float[5,2] z) => (float[2] end, float[2,5] all) {
+        end, all = Scan<num_scan_inputs=2, scan_input_axes=[-1, 0], scan_input_directions=[1, 0],
+            scan_output_axes=[-1], scan_output_directions=[1],
+            body = b (float[2] sum, float[2] a, float[2] c) => (float[2] next, float[2] row) {
+                scaled = Mul(sum, c)
+                next = Add(scaled, a)
+                row = Tanh(next)
+            }>(start, x, z)
+    }"""
+    _, session = check_build(save(text, tmp_path), tmp_path, "cpu")
+    assert session.artifact.manifest.tail is None

@@ -46,7 +46,7 @@ def run_with_stock_tvm(module, feeds):
 
 
 def play_with_onnxruntime(region):
-    session = ort.open_session(onnx.load_from_string(region.exported.model))
+    session = ort.open_session(region.exported.model)
     names = [spec.name for spec in region.exported.inputs]
 
     def call(*tensors):

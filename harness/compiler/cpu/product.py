@@ -75,7 +75,9 @@ def product_kernel(layer: Layer, cpu: Cpu) -> Kernel:
         if b:
             start = vectors.start(panel * tile.vectors + vector)
             return vectors.read(writer, b, image, row, start)
-        at = (panel * plan.depth_of_all_taps + row) * tile.vectors + vector
+        group, within = panel // plan.panels_per_group, panel % plan.panels_per_group
+        column = group * vectors.count + T.min(within * tile.vectors + vector, vectors.count - 1)
+        at = column * plan.depth_of_all_taps + row
         return vectors.load(writer[source], at * vectors.lanes)
 
     with writer.body():
@@ -105,11 +107,12 @@ class _Plan:
         return math.ceil(self.vectors.count / self.tile.vectors)
 
     def packed(self, weights: np.ndarray) -> np.ndarray:
-        """Each panel of output channels, in the order in which a tile reads it."""
-        starts = [self.vectors.start(n) for n in range(self.panels_per_group * self.tile.vectors)]
+        """Each vector of output channels from top to bottom. Every tile can read that, so all
+        specialisations share it."""
+        starts = [self.vectors.start(n) for n in range(self.vectors.count)]
         first = np.add.outer(np.arange(self.groups) * self.vectors.channels, starts)
         columns = np.add.outer(first, np.arange(self.vectors.lanes))
-        panels = columns.reshape(-1, self.tile.vectors * self.vectors.lanes)
+        panels = columns.reshape(-1, self.vectors.lanes)
         return weights.reshape(self.depth_of_all_taps, -1)[:, panels].transpose(1, 0, 2)
 
     def write(self, writer: KernelWriter, weight: Callable[..., Any]) -> None:

@@ -68,5 +68,8 @@ class Tile:
         if problem.window is None:
             return math.ceil(problem.rows / self.rows)
         height, width = problem.window.steps
-        down, across = math.ceil(height / (self.rows // self.across)), math.ceil(width / self.across)
+        down, across = (
+            math.ceil(height / (self.rows // self.across)),
+            math.ceil(width / self.across),
+        )
         return problem.rows // (height * width) * down * across

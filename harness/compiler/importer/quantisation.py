@@ -1,4 +1,7 @@
-"""Quantisation steps, as the arithmetic that defines them."""
+"""Quantisation steps, as the arithmetic that defines them. Those that TensorRT takes stay whole."""
+
+import math
+from typing import Any
 
 import numpy as np
 from tvm.relax import op as R
@@ -6,6 +9,7 @@ from tvm.relax import op as R
 from harness.compiler.dataflow import Expr, constant
 from harness.compiler.importer.layers import convolved
 from harness.compiler.importer.node import Node, converts
+from harness.graph.analysis.quantisation import is_symmetric
 
 
 def _parameter(node: Node, index: int, dtype: str) -> Expr:
@@ -19,8 +23,19 @@ def _parameter(node: Node, index: int, dtype: str) -> Expr:
     return node.along(values, axis, len(shape))
 
 
+def _symmetric(node: Node, step: Any) -> Expr | None:
+    if not is_symmetric(node.source) or not node.shape():
+        return None
+    size = math.prod(node.shape(1))
+    shape, axis = ((), 0) if size == 1 else ((size,), node.axis(1))
+    zero = constant(np.zeros(shape, np.int8))
+    return step(node[0], node.reshape(node[1], shape), zero, axis, node.out_dtype())
+
+
 @converts("QuantizeLinear")
 def quantize_linear(node: Node) -> Expr:
+    if (whole := _symmetric(node, R.quantize)) is not None:
+        return whole
     steps = R.round(R.divide(node.astype(node[0], "float32"), _parameter(node, 1, "float32")))
     if node.has(2):
         steps = R.add(steps, _parameter(node, 2, "float32"))
@@ -35,6 +50,8 @@ def _saturated(node: Node, steps: Expr) -> Expr:
 
 @converts("DequantizeLinear")
 def dequantize_linear(node: Node) -> Expr:
+    if (whole := _symmetric(node, R.dequantize)) is not None:
+        return whole
     steps = node.astype(node[0], "float32")
     if node.has(2):
         steps = R.subtract(steps, _parameter(node, 2, "float32"))

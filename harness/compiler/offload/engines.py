@@ -1,12 +1,17 @@
 """Building regions, and finding the node at fault when TensorRT refuses one."""
 
 import bisect
+import tempfile
 from collections.abc import Callable
+from pathlib import Path
 
+from harness.artifact import sha256
 from harness.compiler.dataflow import Binding, Expr, op_name
 from harness.compiler.offload.export import ExportedRegion, export_region
 from harness.compiler.offload.stages import Region, is_glue
+from harness.graph import storage
 from harness.journal import log
+from harness.machine import cache_folder
 from harness.trt.build import RefusedError, build_engine
 from harness.trt.library import TensorRt
 
@@ -16,17 +21,20 @@ class EngineBuilder:
         self, tensorrt: TensorRt, capability: int | None, label: Callable[[Expr], str]
     ) -> None:
         self._tensorrt, self._capability, self._label = tensorrt, capability, label
-        self._outcomes: dict[bytes, bytes | RefusedError] = {}
+        self._outcomes: dict[str, bytes | RefusedError] = {}
 
     def attempt(self, region: ExportedRegion) -> bytes | RefusedError:
-        if region.model not in self._outcomes:
-            interface = [*region.inputs, *region.outputs]
-            try:
-                plan = build_engine(self._tensorrt, region.model, interface, self._capability)
-                self._outcomes[region.model] = plan
-            except RefusedError as refusal:
-                self._outcomes[region.model] = refusal
-        return self._outcomes[region.model]
+        with tempfile.TemporaryDirectory(dir=cache_folder("models")) as folder:
+            storage.write(region.model, path := Path(folder, "region.onnx"))
+            key = "".join(map(sha256, sorted(Path(folder).iterdir())))
+            if key not in self._outcomes:
+                interface = [*region.inputs, *region.outputs]
+                try:
+                    plan = build_engine(self._tensorrt, path, interface, self._capability)
+                    self._outcomes[key] = plan
+                except RefusedError as refusal:
+                    self._outcomes[key] = refusal
+        return self._outcomes[key]
 
     def blame(
         self, region: Region, exported: ExportedRegion, refusal: RefusedError

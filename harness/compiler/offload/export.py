@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import onnx_ir as ir
 from tvm import relax
 
 from harness.artifact import TensorSpec
@@ -17,7 +18,7 @@ from harness.compiler.offload.writer import Writer
 class ExportedRegion:
     """`owners` gives, for each ONNX node's name, the variable that the node helps to compute."""
 
-    model: bytes
+    model: ir.Model
     inputs: list[TensorSpec]
     outputs: list[TensorSpec]
     owners: dict[str, Expr]
@@ -39,8 +40,7 @@ def export_region(region: Region, label: Callable[[Expr], str]) -> ExportedRegio
         owners.update({node.name: binding.var for node in graph.nodes[written:]})
     named = [graph.names[var] for var in region.outputs]
     results = [name for item in named for name in ([item] if isinstance(item, str) else item)]
-    model = graph.model(inputs, outputs, results)
-    return ExportedRegion(model.SerializeToString(), inputs, outputs, owners)
+    return ExportedRegion(graph.model(inputs, outputs, results), inputs, outputs, owners)
 
 
 def _specs(prefix: str, variables: Sequence[Expr]) -> list[TensorSpec]:

@@ -10,6 +10,7 @@ from harness.artifact import Manifest, RegionSpec
 from harness.compiler.importer import Imported
 from harness.compiler.offload.partition import Partition, partition
 from harness.errors import CheckError
+from harness.graph import storage
 from harness.journal import Journal
 from harness.machine import find_gpu
 from harness.options import BuildOptions, compute_capability, require_choice
@@ -36,6 +37,7 @@ def offload(
     report: BuildReport,
     journal: Journal,
     total_flops: int,
+    prefix: str,
 ) -> Partition:
     is_chosen = options.arch or find_gpu()
     capability = compute_capability(report.arch) if is_chosen else None
@@ -51,8 +53,8 @@ def offload(
         is_written = not options.dry_run
         report.regions.append(
             RegionReport(
-                f"regions/region{index}.onnx" if is_written else None,
-                f"engines/region{index}.plan" if is_written and region.engine else None,
+                f"{prefix}regions/region{index}.onnx" if is_written else None,
+                f"{prefix}engines/region{index}.plan" if is_written and region.engine else None,
                 len({origin.node for origin in region.origins}),
                 sum(origin.flops for origin in region.origins),
             )
@@ -98,14 +100,17 @@ def write_regions(
     result: Partition, report: BuildReport, manifest: Manifest, folder: Path
 ) -> IRModule:
     for region, named in zip(result.regions, report.regions, strict=True):
-        exported = region.exported
-        for name, content in ((named.onnx, exported.model), (named.engine, region.engine)):
-            if name and content:
-                (folder / name).parent.mkdir(exist_ok=True)
-                (folder / name).write_bytes(content)
+        exported, path = region.exported, folder / str(named.onnx)
+        path.parent.mkdir(exist_ok=True)
+        storage.write(exported.model, path)
+        data = str(storage.data_file(Path(str(named.onnx))))
+        if named.engine and region.engine:
+            (folder / named.engine).parent.mkdir(exist_ok=True)
+            (folder / named.engine).write_bytes(region.engine)
         manifest.regions.append(
             RegionSpec(
-                region.symbol, str(named.onnx), named.engine, exported.inputs, exported.outputs
+                *(region.symbol, str(named.onnx), named.engine, exported.inputs, exported.outputs),
+                data=data if (folder / data).exists() else None,
             )
         )
     return result.module

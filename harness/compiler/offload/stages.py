@@ -67,24 +67,38 @@ def plan_block(
         declined.update(idle)
 
 
-def _decline_constants_for_the_host(bindings: Sequence[Binding], declined: dict[Expr, str]) -> None:
-    """Working out a host operator's constant in a region would put a stage between them."""
+def _of_constants(bindings: Sequence[Binding]) -> set[Expr]:
     fixed: set[Expr] = set()
     for binding in bindings:
         if all(leaf in fixed or not isinstance(leaf, relax.Var) for leaf in leaves(binding.value)):
             fixed.add(binding.var)
+    return fixed
+
+
+def _decline_constants_for_the_host(bindings: Sequence[Binding], declined: dict[Expr, str]) -> None:
+    """Working out a host operator's constant in a region would put a stage between them."""
+    fixed = _of_constants(bindings)
     for binding in reversed(bindings):
         if binding.var in declined:
             for leaf in fixed.intersection(leaves(binding.value)):
                 declined.setdefault(leaf, "it reads only constants")
 
 
+def _delay_constants(bindings: Sequence[Binding], places: dict[Expr, tuple[int, bool]]) -> None:
+    """Quantised weights must be in the region of their layer, and not in the first."""
+    fixed, first_reader = _of_constants(bindings), dict[Expr, tuple[int, bool]]()
+    for binding in reversed(bindings):
+        var = binding.var
+        if var in fixed and places[var][1] and first_reader.get(var, (0, False))[1]:
+            places[var] = first_reader[var]
+        for leaf in fixed.intersection(leaves(binding.value)):
+            first_reader[leaf] = min(first_reader.get(leaf, places[var]), places[var])
+
+
 def _group(
     bindings: Sequence[Binding], read_later: Collection[Expr], declined: Collection[Expr]
 ) -> list[Binding | Region]:
     places: dict[Expr, tuple[int, bool]] = {}
-    groups: dict[tuple[int, bool], list[Binding]] = defaultdict(list)
-    crossing = set(read_later)
     for binding in bindings:
         sources = {leaf: places[leaf] for leaf in leaves(binding.value) if leaf in places}
         if isinstance(binding.value, relax.TupleGetItem):
@@ -92,9 +106,13 @@ def _group(
         else:
             offloaded = not is_glue(binding) and binding.var not in declined
         stage = max((n + (inside and not offloaded) for n, inside in sources.values()), default=0)
-        places[binding.var] = place = (stage, offloaded)
-        groups[place].append(binding)
-        crossing.update(leaf for leaf, source in sources.items() if source != place)
+        places[binding.var] = stage, offloaded
+    _delay_constants(bindings, places)
+    groups: dict[tuple[int, bool], list[Binding]] = defaultdict(list)
+    crossing = set(read_later)
+    for binding in bindings:
+        groups[place := places[binding.var]].append(binding)
+        crossing.update(x for x in leaves(binding.value) if places.get(x, place) != place)
     steps: list[Binding | Region] = []
     for (_, offloaded), members in sorted(groups.items()):
         steps += [Region.of(members, crossing)] if offloaded else members

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 
 from harness.artifact import TensorSpec
 from harness.compiler.dataflow import Expr, array_of, is_constant
@@ -83,7 +84,8 @@ class Writer:
 
     def model(
         self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec], results: Sequence[str]
-    ) -> onnx.ModelProto:
+    ) -> ir.Model:
+        """Its weights are views of the module's."""
         renamed: dict[str, str] = {}
         for spec, result in zip(outputs, results, strict=True):
             if result in renamed or result not in self._producers:
@@ -95,12 +97,18 @@ class Writer:
             list(map(_value_info, inputs)),
             list(map(_value_info, outputs)),
         )
-        imports = [onnx.helper.make_opsetid("", OPSET)]
-        model = onnx.helper.make_model(graph, opset_imports=imports, ir_version=_IR_VERSION)
         read = {name for node in self.nodes for name in node.inputs}
-        for name, array in self._arrays.items():
-            if name in read:
-                model.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
+        arrays = {name: array for name, array in self._arrays.items() if name in read}
+        for name, array in arrays.items():
+            graph.initializer.add(
+                name=name, data_type=onnx_type(array.dtype.name), dims=array.shape
+            )
+        imports = [onnx.helper.make_opsetid("", OPSET)]
+        model = ir.from_proto(
+            onnx.helper.make_model(graph, opset_imports=imports, ir_version=_IR_VERSION)
+        )
+        for name, array in arrays.items():
+            model.graph.initializers[name].const_value = ir.Tensor(array, name=name)
         return model
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 
 from harness.errors import InputError
@@ -16,27 +15,25 @@ def scan_ranges(model: ir.Model, samples: Sequence[Feeds]) -> dict[ir.Value, flo
     graph, editor = model.graph, Editor(model)
     computed = [value for node in graph for value in node.outputs if value.name]
     watched = [value for value in (*graph.inputs, *computed) if value.dtype == ir.DataType.FLOAT]
-    proto = ir.to_proto(model)
-    probes = []
+    added: list[ir.Node] = []
     for value in watched:
         # Reducing inside the graph keeps memory at that of one ordinary run.
-        magnitude, peak = (
-            editor.fresh_name(f"{value.name}/abs"),
-            editor.fresh_name(f"{value.name}/peak"),
-        )
-        proto.graph.node.append(onnx.helper.make_node("Abs", [str(value.name)], [magnitude]))
-        proto.graph.node.append(onnx.helper.make_node("ReduceMax", [magnitude], [peak], keepdims=0))
-        proto.graph.output.append(
-            onnx.helper.make_tensor_value_info(peak, onnx.TensorProto.FLOAT, [])
-        )
-        probes.append(peak)
+        added.append(editor.node("Abs", [value], f"{value.name}/abs"))
+        added.append(editor.node("ReduceMax", added[-1].outputs, f"{value.name}/peak", keepdims=0))
+        added[-1].outputs[0].dtype = ir.DataType.FLOAT
+    outputs, probes = list(graph.outputs), [node.outputs[0] for node in added[1::2]]
+    graph.extend(added)
+    graph.outputs.extend(probes)
     try:
-        session = ort.open_session(proto, optimise=False)
-        runs = [session.run(probes, sample) for sample in samples] if probes else [[]]
+        session, names = ort.open_session(model, optimise=False), [v.name for v in probes]
+        runs = [session.run(names, sample) for sample in samples] if probes else [[]]
     except ort.FAILURES as error:
         raise InputError(
             f"The FP16 range scan could not run the model: {error}. Give real inputs with --inputs."
         ) from error
+    finally:
+        graph.outputs[:] = outputs
+        graph.remove(added, safe=True)
     peaks = dict(zip(watched, np.fmax.reduce(np.array(runs, float)).tolist(), strict=True))
     for value in graph.initializers.values():
         if value.dtype == ir.DataType.FLOAT and (data := constant_of(value)) is not None:

@@ -60,7 +60,7 @@ def densify(model: ir.Model, samples: Sequence[Feeds], journal: Journal) -> None
 
 def _answers(model: ir.Model, samples: Sequence[Feeds]) -> list[np.ndarray]:
     try:
-        session = ort.open_session(ir.to_proto(model), optimise=False)
+        session = ort.open_session(model, optimise=False)
         return [result for sample in samples for result in session.run(None, sample)]
     except ort.FAILURES as error:
         raise InputError(f"--dense cannot check its result: {error}") from error

@@ -3,6 +3,7 @@
 Each function here puts that graph's nodes before the node, and returns them with their results.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,15 @@ import onnx
 import onnx.inliner
 import onnx_ir as ir
 
-from harness.graph.edit import Editor, attribute, constant_of, operand, operands, opset
+from harness.graph.edit import (
+    Editor,
+    attribute,
+    constant_of,
+    operand,
+    operands,
+    opset,
+    static_shape,
+)
 
 MOST_UNROLLED_NODES, MOST_UNROLLED_STEPS = 4096, 64
 # These have functions too, but a converter of their own is faster, or exact where the body is not.
@@ -25,7 +34,7 @@ Expansion = tuple[list[ir.Node], list[ir.Value | None]]
 
 def expand(node: ir.Node, editor: Editor) -> Expansion | None:
     splicer = _Splicer(node, editor)
-    results = splicer.loop() if node.op_type == "Loop" else splicer.function()
+    results = {"Loop": splicer.loop, "Scan": splicer.scan}.get(node.op_type, splicer.function)()
     return None if results is None else (splicer.nodes, results)
 
 
@@ -65,19 +74,42 @@ class _Splicer:
         starts = condition is None or bool(constant_of(condition))
         if count is None or not starts or not _always_continues(body):
             return None
-        if (
-            not 0
-            < count.item()
-            <= min(MOST_UNROLLED_STEPS, MOST_UNROLLED_NODES // max(len(body), 1))
-        ):
+        if not _is_short(count.item(), body):
             return None
         carried, rows = [value for value in node.inputs[2:] if value], []
         for step in range(count.item()):
             fixed = [self._constant(np.int64(step)), self._constant(np.True_)]
             _, *results = self._splice(body.clone(allow_outer_scope_values=True), fixed + carried)
             carried = results[: len(carried)]
-            rows.append(list(map(self._with_leading_axis, results[len(carried) :])))
-        stacks = (self._add("Concat", list(column), axis=0) for column in zip(*rows, strict=True))
+            rows.append(results[len(carried) :])
+        return [*carried, *(self._stack(column, 0) for column in zip(*rows, strict=True))]
+
+    def scan(self) -> list[ir.Value | None] | None:
+        node, body, inputs = self.node, attribute(self.node, "body"), operands(self.node)
+        state = len(inputs) - attribute(node, "num_scan_inputs")
+
+        def ways(side: str, count: int) -> list[tuple[int, int]]:
+            lists = (
+                attribute(node, f"scan_{side}_{w}", [0] * count) for w in ("axes", "directions")
+            )
+            return list(zip(*lists, strict=True))
+
+        carried, scanned, rows = inputs[:state], inputs[state:], []
+        reading, shape = ways("input", len(scanned)), static_shape(scanned[0])
+        if self.opset < 11 or shape is None or not _is_short(count := shape[reading[0][0]], body):
+            return None
+        for step in range(count):
+            items = [
+                self._add(
+                    "Gather", [x, self._constant(np.int64(~step if back else step))], axis=axis
+                )
+                for x, (axis, back) in zip(scanned, reading, strict=True)
+            ]
+            results = self._splice(body.clone(allow_outer_scope_values=True), carried + items)
+            carried = results[:state]
+            rows.append(results[state:])
+        columns = zip(zip(*rows, strict=True), ways("output", len(rows[0])), strict=True)
+        stacks = (self._stack(x[:: -1 if back else 1], axis) for x, (axis, back) in columns)
         return [*carried, *stacks]
 
     def _constant(self, value: np.generic | np.ndarray) -> ir.Value:
@@ -88,10 +120,13 @@ class _Splicer:
         self.node.prepend(self.nodes[-1])
         return self.nodes[-1].outputs[0]
 
-    def _with_leading_axis(self, value: ir.Value) -> ir.Value:
+    def _stack(self, values: Sequence[ir.Value], axis: int) -> ir.Value:
         if self.opset < 13:
-            return self._add("Unsqueeze", [value], axes=[0])
-        return self._add("Unsqueeze", [value, self._constant(np.zeros(1, np.int64))])
+            parts = [self._add("Unsqueeze", [value], axes=[axis]) for value in values]
+        else:
+            axes = self._constant(np.array([axis], np.int64))
+            parts = [self._add("Unsqueeze", [value, axes]) for value in values]
+        return self._add("Concat", parts, axis=axis)
 
     def _splice(self, graph: ir.Graph, arguments: list[ir.Value]) -> list[ir.Value]:
         given = dict(zip(graph.inputs, arguments, strict=True))
@@ -110,6 +145,10 @@ class _Splicer:
         self.node.prepend(nodes)
         self.nodes += nodes
         return results
+
+
+def _is_short(steps: int, body: ir.Graph) -> bool:
+    return 0 < steps <= min(MOST_UNROLLED_STEPS, MOST_UNROLLED_NODES // max(len(body), 1))
 
 
 def _always_continues(body: ir.Graph) -> bool:

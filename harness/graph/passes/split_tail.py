@@ -42,8 +42,9 @@ class Tail:
     reasons: dict[ir.Node, str]
 
 
-def split_tail(model: ir.Model) -> Tail | None:
-    graph, reasons = model.graph, host_reasons(model.graph)
+def split_tail(model: ir.Model, reasons: dict[ir.Node, str] | None = None) -> Tail | None:
+    """`reasons` names the nodes to cut off. By default, those that cannot be compiled."""
+    graph, reasons = model.graph, host_reasons(model.graph) if reasons is None else reasons
     if not reasons:
         return None
     writer = _Writer(opset(model))

@@ -4,5 +4,6 @@ from harness.compiler.offload.entries import (  # noqa: F401
     elementwise,
     layers,
     movement,
+    quantisation,
     reductions,
 )
