@@ -27,6 +27,7 @@ from harness.emulator.fp16 import round_every_half
 from harness.graph import ort, source
 from harness.graph.analysis.host import host_reasons
 from harness.graph.analysis.settings import deciding_inputs
+from harness.graph.edit import spec_of
 from harness.graph.passes.break_cycles import break_cycles
 from harness.graph.passes.quantisation import settle_quantisation
 from harness.graph.passes.split_tail import split_tail
@@ -133,7 +134,9 @@ def on_tensorrt(case: Case) -> Any:
 
     for binding in all_bindings(main.body):
         values[binding.var] = value_of(binding.value)
-    return value_of(main.body.body)
+    # As in a session, an empty output takes its shape from the model.
+    pairs = zip(value_of(main.body.body), map(spec_of, model.graph.outputs), strict=True)
+    return [x if spec.nbytes else np.empty(spec.shape, spec.dtype) for x, spec in pairs]
 
 
 def on_the_host(case: Case) -> Any:

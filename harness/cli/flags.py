@@ -81,4 +81,4 @@ def one_static_graph(settings: dict[str, Any]) -> "ModelOptions":
     shapes, *others = specialisations(settings["shapes"])
     if others:
         raise InputError("Only `compile` takes several shapes for an input. Give one.")
-    return ModelOptions(**settings | {"shapes": shapes})
+    return ModelOptions(shapes, **{key: settings[key] for key in settings.keys() - {"shapes"}})

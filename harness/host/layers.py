@@ -57,7 +57,7 @@ def _with_bias(result: Any, bias: Any) -> Any:
     return result if bias is None else result + bias.reshape(-1, *[1] * (result.ndim - 2))
 
 
-@computes("Conv")
+@computes("Conv", sums=True)
 def conv(call: Call, x: Any, weights: Any, bias: Any = None) -> Any:
     groups, rank = call.attr("group", 1), x.ndim - 2
     windows = _windows(call, x, weights.shape[2:], 0)
@@ -68,7 +68,7 @@ def conv(call: Call, x: Any, weights: Any, bias: Any = None) -> Any:
     return _with_bias(result.reshape(len(x), len(weights), *steps), bias)
 
 
-@computes("ConvTranspose")
+@computes("ConvTranspose", sums=True)
 def conv_transpose(call: Call, x: Any, weights: Any, bias: Any = None) -> Any:
     groups, kernel, sizes = call.attr("group", 1), weights.shape[2:], np.array(x.shape[2:])
     strides, dilations, spans, (before, after) = _settings(call, kernel)
@@ -83,7 +83,7 @@ def conv_transpose(call: Call, x: Any, weights: Any, bias: Any = None) -> Any:
     return _with_bias(result[:, :, *map(slice, before, full - after)], bias)
 
 
-@computes("MaxPool", "AveragePool")
+@computes("MaxPool", "AveragePool", sums=True)
 def pool(call: Call, x: Any) -> Any:
     kernel = call.attr("kernel_shape")
     axes = tuple(range(-len(kernel), 0))

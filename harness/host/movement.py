@@ -75,12 +75,18 @@ def tile(call: Call, x: Any, repeats: Any) -> Any:
     return np.tile(x, repeats)
 
 
+def pad_widths(shape: Any, pads: Any, axes: Any) -> np.ndarray:
+    """Before and after each axis. A cut longer than its axis goes on into the other padding."""
+    widths = np.zeros((len(shape), 2), int)
+    widths[slice(None) if axes is None else list(axes)] = np.reshape(pads, (2, -1)).T
+    excess = np.minimum(widths + np.array(shape, int)[:, None], 0)
+    return widths + excess[:, ::-1] - excess
+
+
 @computes("Pad")
 def pad(call: Call, x: Any, pads: Any = None, fill: Any = None, axes: Any = None) -> Any:
-    widths, mode = np.zeros((x.ndim, 2), int), call.attr("mode", "constant")
-    widths[slice(None) if axes is None else axes] = np.reshape(
-        call.setting("pads", pads), (2, -1)
-    ).T
+    widths = pad_widths(x.shape, call.setting("pads", pads), axes)
+    mode = call.attr("mode", "constant")
     cuts = zip(np.maximum(-widths, 0), x.shape, strict=True)
     x = x[tuple(slice(before, size - after) for (before, after), size in cuts)]
     if mode != "constant":

@@ -3,6 +3,7 @@
 from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,14 +15,25 @@ Observer = Callable[[dict[str, Any], list[Any], list[Any]], None]
 OPERATORS: dict[str, Callable[..., Any]] = {}
 
 
-def computes(*ops: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """A function takes the call and then the node's inputs. Several results are a tuple."""
+def computes(*ops: str, sums: bool = False) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """A function takes the call and then the node's inputs. Several results are a tuple.
+
+    One that `sums` gets FP16 data as float32, and its first result is narrowed again.
+    """
 
     def register(function: Callable[..., Any]) -> Callable[..., Any]:
-        OPERATORS.update(dict.fromkeys(ops, function))
+        OPERATORS.update(dict.fromkeys(ops, partial(_widened, function) if sums else function))
         return function
 
     return register
+
+
+def _widened(function: Callable[..., Any], call: "Call", x: Any, *others: Any) -> Any:
+    if x.dtype != np.float16:
+        return function(call, x, *others)
+    results = function(call, x.astype(np.float32), *others)
+    first, *rest = results if isinstance(results, tuple) else [results]
+    return first.astype(np.float16), *rest
 
 
 @dataclass(frozen=True)

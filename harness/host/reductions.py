@@ -27,7 +27,7 @@ _REDUCTIONS: dict[str, Any] = {
 }
 
 
-@computes(*(f"Reduce{kind}" for kind in _REDUCTIONS))
+@computes(*(f"Reduce{kind}" for kind in _REDUCTIONS), sums=True)
 def reduce(call: Call, x: Any, given: Any = None) -> Any:
     axes = tuple(np.ravel(call.setting("axes", given, [])).astype(int))
     over = axes if axes or call.attr("noop_with_empty_axes") else None
@@ -35,7 +35,7 @@ def reduce(call: Call, x: Any, given: Any = None) -> Any:
     return function(x, axis=over, keepdims=bool(call.attr("keepdims", 1))).astype(x.dtype)
 
 
-@computes("GlobalAveragePool", "GlobalMaxPool")
+@computes("GlobalAveragePool", "GlobalMaxPool", sums=True)
 def global_pool(call: Call, x: Any) -> Any:
     kind = "Max" if call.op == "GlobalMaxPool" else "Mean"
     return _REDUCTIONS[kind](x, axis=tuple(range(2, x.ndim)), keepdims=True)
@@ -64,7 +64,7 @@ def top_k(call: Call, x: Any, given: Any = None) -> Any:
     return np.take_along_axis(x, order, axis), order
 
 
-@computes("CumSum")
+@computes("CumSum", sums=True)
 def cumulative_sum(call: Call, x: Any, given: Any) -> Any:
     axis = given.item()
     turned = np.moveaxis(x, axis, 0)[:: -1 if call.attr("reverse") else 1]
@@ -74,7 +74,7 @@ def cumulative_sum(call: Call, x: Any, given: Any) -> Any:
     return np.moveaxis(sums[:: -1 if call.attr("reverse") else 1], 0, axis)
 
 
-@computes("Softmax", "LogSoftmax")
+@computes("Softmax", "LogSoftmax", sums=True)
 def softmax(call: Call, x: Any) -> Any:
     axis = call.attr("axis", -1 if call.opset >= 13 else 1) % x.ndim
     axes = (axis,) if call.opset >= 13 else tuple(range(axis, x.ndim))
@@ -89,13 +89,13 @@ def _statistics(call: Call, x: Any, first_axis: int) -> tuple[Any, Any]:
     return x.mean(axes, keepdims=True), 1 / spread
 
 
-@computes("LayerNormalization")
+@computes("LayerNormalization", sums=True)
 def layer_normalization(call: Call, x: Any, scale: Any, shift: Any = None) -> Any:
     mean, factor = _statistics(call, x, call.attr("axis", -1))
     return (x - mean) * factor * scale + (0 if shift is None else shift), mean, factor
 
 
-@computes("InstanceNormalization", "BatchNormalization")
+@computes("InstanceNormalization", "BatchNormalization", sums=True)
 def channel_normalization(call: Call, x: Any, *vectors: Any) -> Any:
     scale, shift, *known = (vector.reshape(-1, *[1] * (x.ndim - 2)) for vector in vectors)
     if known:

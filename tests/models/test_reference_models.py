@@ -10,6 +10,9 @@ from harness.graph.edit import operands
 from models.yolo11 import yolo11n_seg
 from tests.support import check_build, cli_json, expected, prepared, save, shared_model
 
+MINILM = "hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx"
+TOKENS = ("input_ids", "attention_mask", "token_type_ids")
+
 
 def noise(size=640):
     shape = (1, 3, size, size)
@@ -73,8 +76,8 @@ def test_native_fp16_has_few_launches_on_tensor_cores(seeded, tmp_path):
 @pytest.mark.parametrize("name", ["yolo11n", "yolo-nas-s", "moe-dense", "MiniLM"])
 def test_native_cuda_on_other_networks(name, precision, tmp_path):
     if name == "MiniLM":
-        model = "hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx"
-        flags = [f"--shape={x}:1x32" for x in ("input_ids", "attention_mask", "token_type_ids")]
+        model = MINILM
+        flags = [f"--shape={x}:1x32" for x in TOKENS]
     else:
         model, flags = (
             shared_model(name, tmp_path),
@@ -83,6 +86,16 @@ def test_native_cuda_on_other_networks(name, precision, tmp_path):
     cli_json(
         "compile", model, "--target=cuda", "--precision", precision, "-o", tmp_path / "out", *flags
     )
+    assert cli_json("verify", tmp_path / "out", "--emulate")["passed"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["MiniLM", "bert-large"])
+def test_a_transformer_is_one_engine(name, tmp_path):
+    model = MINILM if name == "MiniLM" else shared_model(name, tmp_path)
+    flags = [f"--shape={x}:1x128" for x in TOKENS]
+    report = cli_json("compile", model, "--target=trt", "-o", tmp_path / "out", *flags)
+    assert ([bool(r["engine"]) for r in report["regions"]], report["fallback"]) == ([True], [])
     assert cli_json("verify", tmp_path / "out", "--emulate")["passed"]
 
 

@@ -9,6 +9,7 @@ import itertools
 import math
 import operator
 from collections.abc import Iterator
+from dataclasses import replace
 
 from harness.compiler.cuda.gpus import Gpu
 from harness.compiler.cuda.problem import Problem, Tile
@@ -147,4 +148,4 @@ def _pipelines(problem: Problem, tile: Tile, gpu: Gpu) -> Iterator[Tile]:
     for repeats in sorted(count for count in counts if count <= tile.patches(problem)):
         if tile.warps_k == 1 or (repeats == 1 and blocks <= 8 * gpu.processors):
             for stages in sorted({min(steps * repeats, most) for most in (2, 3, 4)}):
-                yield Tile(*tile.numbers[:6], stages, tile.across, repeats)
+                yield replace(tile, stages=stages, repeats=repeats)

@@ -175,7 +175,8 @@ def plain_launch(layers: Sequence[Layer]) -> Launch:
         window = slides(core.window, core.x)
         compute = template("Pool", source, *window, core.is_max, core.counts_padding)
     kernel = template("PerElement", compute, *outputs, rows, width)
-    return Launch(writer, kernel, math.ceil(rows * channels / width / _THREADS), _THREADS, *weights)
+    blocks = math.ceil(rows * channels / width / _THREADS)
+    return Launch(writer, kernel, blocks, _THREADS, weights[0] if weights else None)
 
 
 def _pool_chain(

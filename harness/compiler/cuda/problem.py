@@ -1,7 +1,7 @@
 """A matrix product's sizes, and the tile that divides it among blocks and warps."""
 
 import math
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 
 from harness.compiler.lowering.layers import Window
 
@@ -50,7 +50,7 @@ class Tile:
 
     @property
     def numbers(self) -> list[int]:
-        return list(astuple(self))
+        return list(vars(self).values())
 
     @property
     def warps(self) -> int:

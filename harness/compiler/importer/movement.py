@@ -7,6 +7,7 @@ from tvm.relax import op as R
 
 from harness.compiler.dataflow import Expr, constant
 from harness.compiler.importer.node import Node, converts
+from harness.host.movement import pad_widths
 
 
 @converts("Reshape", "Flatten", "Squeeze", "Unsqueeze")
@@ -68,13 +69,7 @@ def slice_(node: Node) -> Expr:
 @converts("Pad")
 def pad(node: Node) -> Expr:
     shape, mode, result = list(node.shape()), node.attr("mode", "constant"), node[0]
-    widths = np.zeros((len(shape), 2), int)
-    widths[list(node.setting("axes", 3, range(len(shape))))] = np.reshape(
-        node.setting("pads", 1), (2, -1)
-    ).T
-    # A cut that is longer than its axis goes on into the padding at the other end.
-    excess = np.minimum(widths + np.array(shape)[:, None], 0)
-    widths += excess[:, ::-1] - excess
+    widths = pad_widths(shape, node.setting("pads", 1), node.setting("axes", 3))
     for axis, (before, after) in enumerate(np.maximum(-widths, 0).tolist()):
         result = node.slice(result, axis, before, shape[axis] - after)
         shape[axis] -= before + after

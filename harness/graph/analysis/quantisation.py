@@ -47,7 +47,10 @@ def is_symmetric(node: ir.Node) -> bool:
 
 def output_steps(model: ir.Model, names: Sequence[str]) -> dict[str, float | None]:
     """For each output behind a rounded activation, its step; None where it has no fixed one."""
-    varying, rounded = set(model.graph.inputs) - set(model.graph.initializers.values()), set()
+    varying, rounded = (
+        set(model.graph.inputs) - set(model.graph.initializers.values()),
+        set[ir.Value](),
+    )
     for node in model.graph:
         if varying.intersection(read := reads(node)):
             varying.update(node.outputs)
