@@ -39,7 +39,8 @@ def main(
     only_stock: Annotated[bool, typer.Option(hidden=True)] = False,
 ) -> None:
     if only_stock:
-        return stock(model, shape or [])
+        stock(model, shape or [])
+        return
     flags = [word for flag in shape or () for word in ("--shape", flag)]
     ours = measured("harness", "compile", model, "--target", "trt", "--dry-run", *flags)
     theirs = measured("benchmarks.import_time", model, "--only-stock", *flags)

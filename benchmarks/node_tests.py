@@ -51,7 +51,7 @@ A refusal names the node and the reason.
 | Way | What a pass means | Result |
 |---|---|---|
 | Imports | `harness.backend` gives the answer, on the cpu target | **{cpu}** |
-| Offloads | All of it goes to TensorRT, whose engine is built, and ONNX Runtime gives the answer on the region | {trt} |
+| Offloads | It is one region, TensorRT builds it, and ONNX Runtime gives the answer on it | {trt} |
 | Host | numpy gives the answer, as it must behind a shape that depends on the data | {host} |
 
 What does not offload runs on TVM. Offloading takes constant weights and scales where these tests

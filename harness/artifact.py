@@ -48,6 +48,19 @@ class TensorSpec:
         return math.prod(self.shape) * np.dtype(self.dtype).itemsize
 
 
+# A function of each CPU library, and its argument, that measures the cores' arithmetic peak.
+PEAK = TensorSpec("harness_peak", "float32", (16384,))
+
+
+@dataclass(frozen=True)
+class CpuSpec:
+    """`kernels` is a file that gives each kernel's nodes and FLOPs; `peak_flops` are PEAK's."""
+
+    scratch_bytes: int
+    peak_flops: int
+    kernels: str
+
+
 @dataclass(frozen=True)
 class Weight:
     """A dense tensor in the file WEIGHTS."""
@@ -123,6 +136,7 @@ class Manifest:
     capture_obstacle: str | None = None
     regions: list[RegionSpec] = field(default_factory=list)
     kernels: KernelSpec | None = None
+    cpu: CpuSpec | None = None
     constants: str | None = None
     tail: TailSpec | None = None
     guards: list[TensorSpec] = field(default_factory=list)
@@ -151,6 +165,7 @@ class Manifest:
         fields |= _tensor_lists(data)
         fields["regions"] = [RegionSpec.from_json(region) for region in data["regions"]]
         fields["kernels"] = data["kernels"] and KernelSpec(**data["kernels"])
+        fields["cpu"] = data.get("cpu") and CpuSpec(**data["cpu"])
         fields["tail"] = data.get("tail") and TailSpec.from_json(data["tail"])
         fields["guards"] = list(map(TensorSpec.from_json, data.get("guards", ())))
         fields["rewrites"] = [Finding(**rewrite) for rewrite in data["rewrites"]]
@@ -163,6 +178,8 @@ class Manifest:
         """Every file but the engines, which can be built again from their regions."""
         names = [self.library, *(name for region in self.regions for name in region.files)]
         names += [name for build in self.further for name in build.needed_files()]
+        if self.cpu:
+            names.append(self.cpu.kernels)
         if self.weights:
             names.append(WEIGHTS)
         if self.kernels:

@@ -5,9 +5,7 @@ from pathlib import Path
 import typer
 
 from harness.artifact import staged_file
-from models.yolo11 import yolo11n_seg
-
-BUILDERS = {"yolo11n-seg": yolo11n_seg}
+from models.catalogue import BUILDERS
 
 
 def write_model(name: str, output: Path) -> None:

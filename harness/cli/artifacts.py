@@ -80,6 +80,9 @@ def bench(
     artifacts: Annotated[list[str], Argument(metavar="ARTIFACT...", help="Builds of one model.")],
     threads: Annotated[int | None, Option(help="For all on the CPU. Default: one a core.")] = None,
     duration: Annotated[float, Option(help="Seconds for each artifact and peer.")] = 3.0,
+    per_kernel: Annotated[
+        bool, Option("--per-kernel", help="Also time each kernel of a cpu build.")
+    ] = False,
     inputs: flags.Samples = None,
     model: flags.SourceModel = None,
     as_json: flags.Json = False,
@@ -89,7 +92,7 @@ def bench(
     with command(as_json, verbose) as show:
         from harness.evaluate.bench import bench
 
-        result = bench(artifacts, threads, duration, flags.read_samples(inputs), model)
+        result = bench(artifacts, threads, duration, flags.read_samples(inputs), model, per_kernel)
         for warning in result.warnings:
             log.warning(warning)
         show(asdict(result), lambda: reports.benchmark(result))

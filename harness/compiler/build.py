@@ -12,9 +12,10 @@ from tvm.ir import IRModule
 from harness import artifact
 from harness.arrays import write_arrays
 from harness.artifact import GUARD_PREFIX, Manifest, TensorSpec
+from harness.compiler.cpu.link import compiler_for
 from harness.compiler.cpu.target import baseline_cpu, choose_cpu
 from harness.compiler.cuda.nvrtc import nvrtc_version, require_known_arch
-from harness.compiler.importer import import_model
+from harness.compiler.importer import Imported, import_model
 from harness.compiler.library import (
     Destination,
     has_branches,
@@ -35,7 +36,6 @@ from harness.journal import Journal
 from harness.machine import PINNED, find_gpu
 from harness.options import BuildOptions, Feeds, ModelOptions, compute_capability
 from harness.report import BuildReport, KernelReport
-from harness.toolchain import cxx
 from harness.trt.library import TensorRt, find_tensorrt
 from harness.version import __version__
 
@@ -100,7 +100,7 @@ class _Translated(NamedTuple):
     model: ir.Model
     outputs: list[TensorSpec]
     tail: Tail | None
-    module: IRModule
+    imported: Imported
     partition: Partition | None
 
 
@@ -141,17 +141,21 @@ class _Build:
         require_full(options, report)
         if options.strict:
             journal.require_no_findings()
-        return _Translated(model, output_specs, tail, imported.module, partition)
+        return _Translated(model, output_specs, tail, imported, partition)
 
     def write(self, folder: Path, weights: WeightFile) -> Manifest:
         self._find_tools()
-        model, outputs, tail, module, partition = self.translate()
+        model, outputs, tail, imported, partition = self.translate()
         (folder / self.prefix).mkdir(exist_ok=True)
         manifest = self._manifest(model, outputs)
         manifest.tail = write_tail(tail, model, folder, self.prefix) if tail else None
-        if partition:
-            module = write_regions(partition, self.report, manifest, folder)
-        self._write_library(module, Destination(folder, self.prefix, weights, manifest))
+        to = Destination(folder, self.prefix, weights, manifest)
+        if self.options.target == "cpu":
+            write_cpu_library(imported, self.cpu, to, self.journal, self._dump)
+        elif partition:
+            self._write_for_gpu(write_regions(partition, self.report, manifest, folder), to)
+        else:
+            self._write_for_gpu(imported.module, to)
         if self.constants:
             manifest.constants = _CONSTANTS
             write_arrays(folder / _CONSTANTS, self.constants)
@@ -168,7 +172,7 @@ class _Build:
 
     def _find_tools(self) -> None:
         """Before the long steps, so that a lack shows at once."""
-        cxx()
+        compiler_for(self.cpu)
         if self.options.target != "cpu":
             require_known_arch(compute_capability(self.report.arch))
             self.versions["nvrtc"] = nvrtc_version()
@@ -203,11 +207,8 @@ class _Build:
             metadata=dict(model.metadata_props),
         )
 
-    def _write_library(self, module: IRModule, to: Destination) -> None:
+    def _write_for_gpu(self, module: IRModule, to: Destination) -> None:
         manifest = to.manifest
-        if self.options.target == "cpu":
-            write_cpu_library(module, self.cpu, to, self.journal, self._dump)
-            return
         capability = compute_capability(self.report.arch)
         if kernels := write_cuda_library(module, capability, to, self.journal, self._dump):
             manifest.kernels = kernels.spec

@@ -9,6 +9,7 @@ import tvm_ffi
 from tvm import relax
 from tvm.ir import GenericConst, IRModule
 
+from harness.compiler.origins import numbers_in, tag
 from harness.options import Shape
 
 Expr = Any
@@ -23,6 +24,10 @@ def op_name(expr: Expr) -> str | None:
         if isinstance(expr, relax.Call) and isinstance(expr.op, tvm.ir.Op)
         else None
     )
+
+
+def is_kernel_call(expr: Expr) -> bool:
+    return str(op_name(expr)).startswith("relax.call_tir")
 
 
 def is_constant(expr: Expr) -> bool:
@@ -108,12 +113,19 @@ class Emitter:
     def __init__(self, builder: relax.BlockBuilder) -> None:
         self.builder = builder
         self.bindings: list[Binding] = []
+        self.tag = ""
+
+    def each(self, bindings: Sequence[Binding]) -> Iterator[Binding]:
+        """What is emitted for a binding is named after the same nodes of the model."""
+        for binding in bindings:
+            self.tag = tag(numbers_in(binding.var.name))
+            yield binding
 
     def emit(self, expr: Expr) -> Expr:
         """Bind `expr` and whatever is nested in it. Returns a variable or a constant."""
         if isinstance(expr, relax.Var | GenericConst):
             return expr
-        return self.capture(lambda: self.builder.emit(expr))
+        return self.capture(lambda: self.builder.emit(expr, self.tag))
 
     def capture(self, build: Callable[[], Expr]) -> Expr:
         """Call `build`, which emits through `builder` itself."""

@@ -1,5 +1,6 @@
 """From a Relax module to an artifact's native files."""
 
+import json
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,16 +11,21 @@ from typing import Any
 from tvm import relax, tirx
 from tvm.ir import IRModule
 
-from harness.artifact import LIBRARY, KernelSpec, Manifest
+from harness.artifact import LIBRARY, CpuSpec, KernelSpec, Manifest
+from harness.compiler.cpu.describe import describe_kernels
 from harness.compiler.cpu.functions import use_own_functions
+from harness.compiler.cpu.link import link_settings
 from harness.compiler.cpu.lower import lower_for_cpu
+from harness.compiler.cpu.peak import with_peak_probe
+from harness.compiler.cpu.scratch import scratch_bytes
 from harness.compiler.cpu.target import Cpu
 from harness.compiler.cuda.gpus import overlaps_kernels
 from harness.compiler.cuda.lower import CudaLowering, cuda_target
 from harness.compiler.cuda.nvrtc import compile_source
 from harness.compiler.cuda.overlap import starting_early, with_waits
 from harness.compiler.cuda.source import with_templates
-from harness.compiler.dataflow import all_bindings, op_name
+from harness.compiler.dataflow import all_bindings, is_kernel_call
+from harness.compiler.importer import Imported
 from harness.compiler.lowering.pipeline import generate_code
 from harness.compiler.weights import WeightFile
 from harness.journal import Journal
@@ -45,23 +51,27 @@ class Destination:
     weights: WeightFile
     manifest: Manifest
 
-    def link(self, module: IRModule, target: Any, *last_steps: Any) -> Any:
+    def link(self, module: IRModule, target: Any, *last_steps: Any, **linking: Any) -> Any:
         module, self.manifest.weights = self.weights.lift(module)
         self.manifest.library = f"{self.prefix}{LIBRARY}"
         executable = generate_code(module, target, *last_steps)
-        executable.export_library(str(self.folder / self.manifest.library), cc=cxx())
+        executable.export_library(str(self.folder / self.manifest.library), **linking)
         return executable
 
 
 def write_cpu_library(
-    module: IRModule, cpu: Cpu, to: Destination, journal: Journal, dump: Dump
+    imported: Imported, cpu: Cpu, to: Destination, journal: Journal, dump: Dump
 ) -> None:
     with cpu.target() as target:
         with journal.stage("lower", "Fusing and scheduling kernels"):
-            module = lower_for_cpu(module, cpu)
+            module = lower_for_cpu(imported.module, cpu)
         dump("lowered", module)
         with journal.stage("codegen", f"Generating code for {cpu.name}"):
-            to.link(module, target, use_own_functions)
+            probed, peak_flops = with_peak_probe(module, cpu)
+            to.link(probed, target, use_own_functions, **link_settings(cpu))
+    to.manifest.cpu = CpuSpec(scratch_bytes(module), peak_flops, f"{to.prefix}kernels.json")
+    described = describe_kernels(module, imported.numbered)
+    (to.folder / to.manifest.cpu.kernels).write_text(json.dumps(described))
 
 
 def write_cuda_library(
@@ -75,7 +85,7 @@ def write_cuda_library(
             module = lowering.lower(module)
         dump("lowered", module)
         with journal.stage("codegen", "Generating code"), _keeping_cuda_source():
-            executable = to.link(starting_early(module) if overlaps else module, target)
+            executable = to.link(starting_early(module) if overlaps else module, target, cc=cxx())
     found = executable.mod._collect_from_import_tree(lambda inner: inner.kind == "cuda")
     if not found:
         return None
@@ -108,7 +118,7 @@ def _keeping_cuda_source() -> Iterator[None]:
 def _count_launches(module: IRModule) -> int:
     """Both sides of a branch are counted."""
     calls = (binding.value for binding in all_bindings(module["main"].body))
-    kernels = (call.args[0] for call in calls if str(op_name(call)).startswith("relax.call_tir"))
+    kernels = (call.args[0] for call in calls if is_kernel_call(call))
     return sum(_grids(module[kernel]) for kernel in kernels)
 
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from harness.artifact import Artifact
 from harness.errors import CheckError, HarnessError, InputError, MachineError
+from harness.evaluate.kernel_times import time_kernels
 from harness.evaluate.peers import can_only_use_the_cpu, open_peers
 from harness.evaluate.reference import Reference
 from harness.evaluate.results import Benchmark, Skipped, Verification, conclude
@@ -24,6 +25,7 @@ def bench(
     seconds: float = 3.0,
     samples: Sequence[Feeds] = (),
     model: str | None = None,
+    per_kernel: bool = False,
 ) -> Benchmark:
     if not 0 < seconds < float("inf"):
         raise InputError("--duration must be a positive number of seconds.")
@@ -32,7 +34,10 @@ def bench(
     artifacts = {path: _timed_part(path, samples, result) for path in paths}
     if len({_workload(artifact) for artifact in artifacts.values()}) > 1:
         raise InputError("These artifacts differ in their model or shapes. Bench them one by one.")
-    ours, peers = _open_artifacts(artifacts, result), dict[str, Runner]()
+    if per_kernel and all(artifact.manifest.cpu is None for artifact in artifacts.values()):
+        raise InputError("--per-kernel is for cpu builds. On a GPU, use Nsight Systems.")
+    sessions, peers = _open_artifacts(artifacts, result), dict[str, Runner]()
+    ours = [Runner.of(path, session) for path, session in sessions.items()]
     reference = Reference.of(artifacts[ours[0].name], model)
     feeds = samples[0] if samples else reference.samples()[0]
 
@@ -60,6 +65,9 @@ def bench(
         result.warnings.append(f"ONNX Runtime can only use the CPU here. Run: {SWAP_ONNXRUNTIME}")
     result.timings = time_runners([(runner, feeds) for runner in (*ours, *peers.values())], seconds)
     conclude(result, len(ours))
+    for path, session in sessions.items():
+        if per_kernel and session.artifact.manifest.cpu:
+            result.per_kernel[path] = time_kernels(session, feeds, seconds)
     return result
 
 
@@ -78,20 +86,20 @@ def _workload(artifact: Artifact) -> tuple[object, ...]:
     return manifest.model_sha256, constants, *manifest.inputs, *manifest.outputs
 
 
-def _open_artifacts(artifacts: dict[str, Artifact], result: Benchmark) -> list[Runner]:
-    runners = []
+def _open_artifacts(artifacts: dict[str, Artifact], result: Benchmark) -> dict[str, Session]:
+    sessions = {}
     for path, artifact in artifacts.items():
         if artifact.manifest.target != "cpu" and result.gpu is None:
             result.skipped.append(Skipped(path, "there is no GPU here, and emulation is not timed"))
         else:
             executors = open_executors(artifact, result.threads, 0)
-            runners.append(Runner.of(path, Session(artifact, *executors)))
-    if not runners:
+            sessions[path] = Session(artifact, *executors)
+    if not sessions:
         raise MachineError(
             "There is no GPU here, and an emulated time is no latency. "
             "Use `verify --emulate` to check the numbers, or bench a --target cpu build."
         )
-    return runners
+    return sessions
 
 
 def _fault(outcome: Verification) -> str:

@@ -1,11 +1,15 @@
 """The other ways to run a model on this machine."""
 
+import importlib.util
+import sys
 from functools import cache, partial
 
+import numpy as np
 import onnx_ir as ir
 import onnxruntime
 
 from harness.artifact import Manifest
+from harness.errors import MachineError
 from harness.evaluate.gpu_peers import CUDA_PROVIDER, Opener, gpu_openers, try_opening
 from harness.evaluate.reference import Reference
 from harness.evaluate.results import Skipped
@@ -13,7 +17,7 @@ from harness.evaluate.runner import Runner
 from harness.graph import source
 from harness.graph.prepare import prepare
 from harness.journal import Journal
-from harness.options import ModelOptions
+from harness.options import Feeds, ModelOptions
 
 
 def open_peers(reference: Reference, manifest: Manifest, threads: int) -> list[Runner | Skipped]:
@@ -23,8 +27,36 @@ def open_peers(reference: Reference, manifest: Manifest, threads: int) -> list[R
         return reference.runner(name, reference.open(threads=threads, spin=True))
 
     openers: dict[str, Opener] = {"ONNX Runtime CPU": on_the_cpu}
+    openers["OpenVINO CPU"] = partial(_openvino, reference, manifest, threads)
     openers |= gpu_openers(cache(partial(static_model, reference, manifest)), manifest)
     return [try_opening(name, opener) for name, opener in openers.items()]
+
+
+def _openvino(reference: Reference, manifest: Manifest, threads: int, name: str) -> Runner:
+    if importlib.util.find_spec("openvino") is None:
+        raise MachineError("OpenVINO is not installed")
+    # Importing it reports usage to its makers, unless its telemetry cannot be imported.
+    sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
+    import openvino
+
+    core = openvino.Core()
+    model = core.read_model(str(reference.path))
+    arrays = {spec.name: spec for spec in manifest.inputs} | reference.constants
+    model.reshape({key: list(item.shape) for key, item in arrays.items()})
+    settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": "f32"}
+    # Pinning would stay with the calling thread, and slow the other runners.
+    settings |= {"INFERENCE_NUM_THREADS": str(threads), "ENABLE_CPU_PINNING": "NO"}
+    compiled = core.compile_model(model, "CPU", settings)
+    request, outputs = (
+        compiled.create_infer_request(),
+        list(map(compiled.output, reference.outputs)),
+    )
+
+    def run(feeds: Feeds) -> list[np.ndarray]:
+        results = request.infer(feeds | reference.constants, share_inputs=True)
+        return [results[output] for output in outputs]
+
+    return Runner(name, run)
 
 
 def can_only_use_the_cpu() -> bool:

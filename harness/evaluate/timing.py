@@ -10,7 +10,8 @@ from harness.evaluate.runner import Runner
 from harness.journal import log
 from harness.options import Feeds
 
-ROUNDS, _LEAST_CALLS_A_ROUND, _WARM_UP_SECONDS = 5, 2, 0.2
+_LEAST_ROUNDS, _MOST_ROUNDS, _ROUND_SECONDS = 5, 40, 0.25
+_LEAST_CALLS_A_ROUND, _WARM_UP_SECONDS = 2, 0.2
 # Long enough for the last runner's threads to stop spinning.
 _PAUSE_SECONDS = 0.1
 NOISY_VARIATION = 0.025
@@ -18,7 +19,8 @@ NOISY_VARIATION = 0.025
 
 @dataclass(frozen=True)
 class Latency:
-    """In milliseconds. `variation` is the standard deviation over the mean."""
+    """In milliseconds. `variation` is the standard deviation over the mean; `rounds` are the
+    medians of each round."""
 
     calls: int
     min: float
@@ -27,12 +29,18 @@ class Latency:
     p90: float
     p99: float
     variation: float
+    rounds: list[float]
 
     @classmethod
-    def of(cls, times: Sequence[float]) -> "Latency":
+    def of(cls, rounds: Sequence[Sequence[float]]) -> "Latency":
+        times, medians = np.concatenate(rounds), [float(np.median(part)) for part in rounds]
         least, median, p90, p99 = np.percentile(times, [0, 50, 90, 99]).tolist()
         mean = float(np.mean(times))
-        return cls(len(times), least, median, mean, p90, p99, float(np.std(times)) / mean)
+        return cls(len(times), least, median, mean, p90, p99, float(np.std(times)) / mean, medians)
+
+    def over(self, other: "Latency") -> float:
+        """Round by round, so that a slow spell of the machine falls on both sides."""
+        return float(np.median(np.divide(self.rounds, other.rounds)))
 
 
 @dataclass(frozen=True)
@@ -46,17 +54,18 @@ class Timing:
 
 def time_runners(runners: Sequence[tuple[Runner, Feeds]], seconds: float) -> list[Timing]:
     """Each runner gets `seconds` in all for each of its measures."""
-    whole: list[list[float]] = [[] for _ in runners]
-    on_gpu: list[list[float]] = [[] for _ in runners]
-    for round_ in range(ROUNDS):
-        log.info("Timing round %d of %d", round_ + 1, ROUNDS)
+    count = max(_LEAST_ROUNDS, min(round(seconds / _ROUND_SECONDS), _MOST_ROUNDS))
+    whole: list[list[list[float]]] = [[] for _ in runners]
+    on_gpu: list[list[list[float]]] = [[] for _ in runners]
+    for round_ in range(count):
+        log.info("Timing round %d of %d", round_ + 1, count)
         for index, (runner, feeds) in list(enumerate(runners))[:: -1 if round_ % 2 else 1]:
             call = _stopwatch(runner, feeds)
             time.sleep(_PAUSE_SECONDS)
-            _repeat(call, _WARM_UP_SECONDS / (ROUNDS if round_ else 1), 1)
-            whole[index] += _repeat(call, seconds / ROUNDS, _LEAST_CALLS_A_ROUND)
+            _repeat(call, _WARM_UP_SECONDS / (_LEAST_ROUNDS if round_ else 1), 1)
+            whole[index].append(_repeat(call, seconds / count, _LEAST_CALLS_A_ROUND))
             if timer := runner.gpu_milliseconds:
-                on_gpu[index] += _repeat(timer, seconds / ROUNDS, _LEAST_CALLS_A_ROUND)
+                on_gpu[index].append(_repeat(timer, seconds / count, _LEAST_CALLS_A_ROUND))
     return [
         Timing(runner.name, Latency.of(times), Latency.of(gpu) if gpu else None)
         for (runner, _), times, gpu in zip(runners, whole, on_gpu, strict=True)

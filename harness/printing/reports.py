@@ -117,6 +117,20 @@ def benchmark(result: "Benchmark") -> None:
         say(f"{ratio.artifact} takes {ratio.ratio:.2f}x the time of {ratio.peer}{on_gpu}")
     for skipped in result.skipped:
         say(f"Not run: {skipped.name}: {skipped.reason}")
+    for path, times in result.per_kernel.items():
+        say(f"\n{path}, where the measured peak is {times.peak_gflops:.0f} GFLOP/s:")
+        table(
+            ("kernel", "ms", "of time", "of peak", "nodes"),
+            (
+                (
+                    *(row.name[:40], f"{row.milliseconds:.3f}", f"{row.share_of_time:.1%}"),
+                    f"{row.share_of_peak:.0%}",
+                    ", ".join(row.nodes[:3])
+                    + f" and {len(row.nodes) - 3} more" * bool(row.nodes[3:]),
+                )
+                for row in times.kernels
+            ),
+        )
 
 
 def diagnosis(result: "Diagnosis") -> None:

@@ -1,47 +1,75 @@
-"""Running on the CPU."""
+"""Running on the CPU, with the threads of compiler/cpu/threads.cc."""
 
-from concurrent.futures import ThreadPoolExecutor
+import ctypes
+import time
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-import tvm_ffi
 
 from harness.artifact import Artifact, TensorSpec
-from harness.machine import allowed_cpus, usable_threads
+from harness.errors import MachineError
+from harness.machine import usable_threads
 from harness.runtime.feeds import array_at, require_on_host
 from harness.runtime.vm import CPU, Loaded, VirtualMachine, empty_tensor, require_runnable
 
-_ANY_OF_THESE_CPUS = -3  # TVM's affinity mode kSpecifyThreadShareAllCore.
-
 
 class CpuExecutor:
-    """TVM keeps a pool for each calling thread, and pins that thread. So a session has its own."""
-
     def __init__(self, artifact: Artifact, threads: int | None, loaded: Loaded) -> None:
         require_runnable(artifact)
-        self.threads = usable_threads(threads)
-        self._specs, self._results = artifact.manifest.inputs, artifact.manifest.library_outputs
-        self._machine = VirtualMachine(artifact, (CPU, 0), loaded)
+        manifest, self.threads = artifact.manifest, usable_threads(threads)
+        assert manifest.cpu is not None
+        self._specs, self._results = manifest.inputs, manifest.library_outputs
+        self.machine = VirtualMachine(artifact, (CPU, 0), loaded)
         self._inputs = [empty_tensor(spec.shape, spec.dtype, (CPU, 0)) for spec in self._specs]
         self._views = list(map(_view, self._inputs, self._specs))
-        self._thread = ThreadPoolExecutor(1, "harness-session")
-        configure = tvm_ffi.get_global_func("runtime.config_threadpool")
-        cpus = [str(cpu) for cpu in allowed_cpus()]
-        self._thread.submit(configure, _ANY_OF_THESE_CPUS, self.threads, cpus).result()
+        self._native = self.machine.native
+        self._stop = weakref.finalize(self, _stop_threads, self.machine)
+        self._stop.atexit = False  # Another thread may still be within a call.
+        start = self._native.harness_start_threads
+        start.restype, start.argtypes = ctypes.c_bool, [ctypes.c_int, ctypes.c_size_t]
+        if not start(self.threads, manifest.cpu.scratch_bytes):
+            raise MachineError(f"Cannot start {self.threads} threads. Ask for fewer.")
 
     def run(self, inputs: list[Any], wanted: list[int], on_device: bool) -> list[Any]:
         require_on_host(self._specs, inputs)
-        return self._thread.submit(self._compute, inputs, wanted).result()
-
-    def _compute(self, inputs: list[np.ndarray], wanted: list[int]) -> list[np.ndarray]:
-        for view, array in zip(self._views, inputs, strict=True):
-            np.copyto(view, array)
-        outputs = self._machine(self._inputs)
+        with self._awake():
+            for view, array in zip(self._views, inputs, strict=True):
+                np.copyto(view, array)
+            outputs = self.machine(self._inputs)
         return [_view(outputs[index], self._results[index]).copy() for index in wanted]
 
+    def seconds_of(self, probe: TensorSpec) -> float:
+        """How long the library's function of that name takes on zeros."""
+        data, function = (
+            empty_tensor(probe.shape, probe.dtype, (CPU, 0)),
+            self.machine.function(probe.name),
+        )
+        _view(data, probe).fill(0)
+        with self._awake():
+            function(data)
+            start = time.perf_counter()
+            function(data)
+            return time.perf_counter() - start
+
     def close(self) -> None:
-        self._thread.shutdown()
-        del self._machine, self._views, self._inputs
+        self._stop()
+        del self.machine, self._native, self._views, self._inputs
+
+    @contextmanager
+    def _awake(self) -> Iterator[None]:
+        try:
+            self._native.harness_set_running(True)
+            yield
+        finally:
+            self._native.harness_set_running(False)
+
+
+def _stop_threads(machine: VirtualMachine) -> None:
+    """It holds the machine, so that the library outlives its threads."""
+    machine.native.harness_stop_threads()
 
 
 def _view(tensor: Any, spec: TensorSpec) -> np.ndarray:

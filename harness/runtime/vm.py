@@ -67,6 +67,7 @@ class VirtualMachine:
         manifest = artifact.manifest
         with _provided(functions or {}), _unshared(artifact.folder / manifest.library) as library:
             self._executable = tvm_ffi.load_module(library, keep_module_alive=False)
+            self.native = _borrowed(library)
             self._machine = self._executable["vm_load_executable"]()
             self._machine["vm_initialization"](*device, _OWN_MEMORY, *host)
         for weight in manifest.weights:
@@ -77,6 +78,20 @@ class VirtualMachine:
 
     def __call__(self, inputs: list[Any]) -> list[Any]:
         return list(self._main(*inputs, *self._fixed))
+
+    def function(self, name: str) -> Any:
+        return self._executable.get_function(name, query_imports=True)
+
+    def instrument(self, observer: Callable[..., None]) -> None:
+        """It is called before and after each kernel, from now on."""
+        self._machine["set_instrument"](observer)
+
+
+def _borrowed(library: str) -> ctypes.CDLL:
+    """The C functions of a library that is loaded, without keeping it loaded."""
+    native = ctypes.CDLL(library)
+    ctypes.CDLL(None).dlclose(ctypes.c_void_p(native._handle))
+    return native
 
 
 def _read_weight(file: Path, weight: Weight, device: tuple[int, int]) -> Any:

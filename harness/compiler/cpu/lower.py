@@ -6,17 +6,19 @@ from typing import Any
 
 from tvm.ir import IRModule
 
+from harness.compiler.cpu.direct import direct_kernel
 from harness.compiler.cpu.product import product_kernel
 from harness.compiler.cpu.rows import rows_kernel
 from harness.compiler.cpu.sliding import copy_kernel, window_kernel
 from harness.compiler.cpu.target import Cpu
+from harness.compiler.cpu.winograd import winograd_kernel
 from harness.compiler.lowering.arrange import arrange
 from harness.compiler.lowering.fuse import fuse_layers
 from harness.compiler.lowering.generic import fuse_the_rest
 from harness.compiler.lowering.layers import Convolution, Copy, Kernel, Layer, Normalise, Pool
 from harness.compiler.lowering.schedule import Nest, schedule_kernels
 
-_WORTH_THREADS = 8192
+_WORTH_THREADS, _STRIP = 8192, 64
 
 
 def lower_for_cpu(module: IRModule, cpu: Cpu) -> IRModule:
@@ -33,6 +35,13 @@ def _kernel(layers: Sequence[Layer], cpu: Cpu) -> Kernel:
         return copy_kernel(layer, cpu)
     if isinstance(core, Pool) or (isinstance(core, Convolution) and core.is_depthwise):
         return window_kernel(layer, cpu)
+    if kernel := winograd_kernel(layer, cpu):
+        return kernel
+    # Copying the windows pays where whole vectors move, and each serves several vectors of results.
+    if isinstance(core, Convolution) and (
+        core.groups > 1 or core.x.shape[3] < max(cpu.lanes, 8) or layer.shape[1] < 3 * cpu.lanes
+    ):
+        return direct_kernel(layer, cpu)
     return product_kernel(layer, cpu)
 
 
@@ -40,12 +49,17 @@ def _schedule(nest: Nest) -> None:
     """Threads take the outer loops, and LLVM vectorises the one that walks adjacent elements."""
     schedule, outer, inner = nest.schedule, list(nest.spatial), list[Any]()
     is_large = nest.extent(*nest.spatial, *nest.reduced) >= _WORTH_THREADS
-    if not nest.reduces_innermost:
+    adjacent = nest.adjacent
+    if not nest.any_of(adjacent, nest.reduced):
         while len(outer) > 1 and nest.extent(*inner) == 1:
             inner.insert(0, outer.pop())
-        if not inner or (nest.extent(*outer) == 1 and is_large):
+        if nest.extent(*inner) > 2 * _STRIP and adjacent and not nest.any_of(adjacent, inner):
+            # A transpose. The lines that a strip reads stay in the cache for the next rows.
+            strips, strip = schedule.split(schedule.fuse(*inner), [None, _STRIP])
+            outer, inner = [strips, *outer], [strip]
+        elif not inner or (nest.extent(*outer) == 1 and is_large):
             whole = schedule.fuse(*outer, *inner)
-            outer, inner = ([part] for part in schedule.split(whole, [None, 64]))
+            outer, inner = ([part] for part in schedule.split(whole, [None, _STRIP]))
     schedule.reorder(*outer, *nest.reduced, *inner)
     rows = schedule.fuse(*outer)
     if is_large:

@@ -1,198 +1,268 @@
-"""Convolutions and matrix products, as tiles of pixels by channels that stay in registers.
+"""Matrix products, and convolutions as products of their windows.
 
-A tile lies within one output row, so its inputs are at fixed distances from one address. Tiles at
-a row's ends get code of their own, which leaves out the taps that fall in the padding: no padded
-copy is made, and no zero is multiplied. A matrix product is a 1x1 convolution of one row.
+A task is a block of rows by a panel of columns. The block's operand stays in the second level of
+the cache for every panel, and a chunk of the panel's depth in the first for every tile. Whatever
+comes next is fetched meanwhile.
 """
 
-import itertools
 import math
-from bisect import bisect_left
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
+from tvm import tirx
 from tvm.script.ir_builder import tirx as T
 
+from harness.compiler.cpu.scratch import is_stale, scratch, with_scratch
 from harness.compiler.cpu.target import Cpu
+from harness.compiler.cpu.tile import Sums, Tile, packed, prefetch, tiles_for
 from harness.compiler.cpu.vectors import Vectors
 from harness.compiler.dataflow import constant, is_constant
-from harness.compiler.lowering.layers import Convolution, Kernel, Layer, Product, View, Window
-from harness.compiler.lowering.layout import Layout
+from harness.compiler.lowering.layers import Convolution, Kernel, Layer, Product, View
 from harness.compiler.lowering.tir import KernelWriter, loop, when
 
-_WEIGHTS_THAT_STAY_CACHED = 256 << 10
-Taps = tuple[int, tuple[range, ...]]
-
-
-@dataclass(frozen=True)
-class Tile:
-    pixels: int
-    vectors: int
-
-
-def choose_tile(cpu: Cpu, width: int, vectors: int) -> Tile:
-    """The shape with the fewest cycles a row: two FMAs and two loads a cycle, four of latency."""
-
-    def cycles(tile: Tile) -> tuple[float, float]:
-        whole, rest = divmod(width, tile.pixels)
-        sizes = [(tile.pixels, whole), (rest, bool(rest))]
-        panels = math.ceil(vectors / tile.vectors)
-        busy = sum(max(n * tile.vectors, n + tile.vectors, 10) / 2 * times for n, times in sizes)
-        loads = sum((n + 2 * tile.vectors) * times for n, times in sizes)
-        return panels * (busy + loads / 16), tile.pixels
-
-    tiles = [
-        Tile(pixels, count)
-        for count in range(1, min(vectors, 4) + 1)
-        for pixels in range(1, min(width, 16) + 1)
-        if (pixels + 1) * count + 1 <= cpu.registers
-    ]
-    return min(tiles, key=cycles)
-
-
-def product_kernel(layer: Layer, cpu: Cpu) -> Kernel:
-    core = layer.core
-    weights: np.ndarray | None
-    if isinstance(core, Convolution):
-        name, x, window, groups, weights = "conv", core.x, core.window, core.groups, core.weights
-    else:
-        assert isinstance(core, Product)
-        (batch, rows, _), axes = core.a.shape, core.a.layout.axes
-        x = View(core.a.base, Layout((axes[0], (), *axes[1:]), core.a.layout.offset))
-        name, window, groups = "matmul", Window((1, 1), (1, 1), (1, 1), (0, 0), (1, rows)), 1
-        is_fixed = is_constant(core.b.base) and batch == 1
-        weights = core.b.elements()[None] if is_fixed else None
-    vectors = Vectors.covering(layer.shape[1] // groups, cpu.lanes, groups)
-    tile = choose_tile(cpu, window.steps[1], vectors.count)
-    plan = _Plan(layer, x, window, groups, vectors, tile)
-    b = core.b if isinstance(core, Product) and weights is None else None
-    source = b.base if b else constant(plan.packed(np.asarray(weights)))
-    writer = KernelWriter.for_layers(name, [layer], x.base, source)
-
-    def weight(image: Any, panel: Any, row: Any, vector: int) -> Any:
-        if b:
-            start = vectors.start(panel * tile.vectors + vector)
-            return vectors.read(writer, b, image, row, start)
-        group, within = panel // plan.panels_per_group, panel % plan.panels_per_group
-        column = group * vectors.count + T.min(within * tile.vectors + vector, vectors.count - 1)
-        at = column * plan.depth_of_all_taps + row
-        return vectors.load(writer[source], at * vectors.lanes)
-
-    with writer.body():
-        plan.write(writer, weight)
-    return writer.kernel()
+_CHUNK_BYTES, _BLOCK_BYTES, _MOST_TILES, _LINE = 12 << 10, 256 << 10, 24, 16
+_ENOUGH_TASKS = 8
 
 
 @dataclass(frozen=True)
 class _Plan:
-    layer: Layer
-    x: View
-    window: Window
-    groups: int
+    """Each of `batch` products has `rows`. A last tile steps back to end with them."""
+
+    batch: int
+    rows: int
+    depth: int
     vectors: Vectors
     tile: Tile
 
     @property
-    def depth(self) -> int:
-        return self.x.shape[3] // self.groups
+    def tiles(self) -> int:
+        return math.ceil(self.rows / self.tile.rows)
 
     @property
-    def depth_of_all_taps(self) -> int:
-        return math.prod(self.window.kernel) * self.depth
-
-    @property
-    def panels_per_group(self) -> int:
+    def panels(self) -> int:
         return math.ceil(self.vectors.count / self.tile.vectors)
 
-    def packed(self, weights: np.ndarray) -> np.ndarray:
-        """Each vector of output channels from top to bottom. Every tile can read that, so all
-        specialisations share it."""
-        starts = [self.vectors.start(n) for n in range(self.vectors.count)]
-        first = np.add.outer(np.arange(self.groups) * self.vectors.channels, starts)
-        columns = np.add.outer(first, np.arange(self.vectors.lanes))
-        panels = columns.reshape(-1, self.vectors.lanes)
-        return weights.reshape(self.depth_of_all_taps, -1)[:, panels].transpose(1, 0, 2)
+    @property
+    def height(self) -> int:
+        """The tiles of a block."""
+        most = min(_MOST_TILES, max(4, _BLOCK_BYTES // (4 * self.depth * self.tile.rows)))
+        blocks = max(self.tiles / most, _ENOUGH_TASKS / (self.batch * self.panels))
+        return math.ceil(self.tiles / math.ceil(blocks))
 
-    def write(self, writer: KernelWriter, weight: Callable[..., Any]) -> None:
-        (height, width), tile, vectors = self.window.steps, self.tile, self.vectors
-        rows, tiles = self.x.shape[0] * height, math.ceil(width / tile.pixels)
-        panels = self.groups * self.panels_per_group
-        weight_bytes = 4 * self.depth_of_all_taps * vectors.channels * self.groups
-        with T.parallel(0, rows * tiles * panels) as task:
-            if weight_bytes <= _WEIGHTS_THAT_STAY_CACHED:
-                place, panel = task // panels, task % panels
-            else:
-                panel, place = task // (rows * tiles), task % (rows * tiles)
-            panel, row, index = T.bind(panel), T.bind(place // tiles), T.bind(place % tiles)
-            size = tile.pixels * tile.vectors * vectors.lanes
-            spilled = T.alloc_buffer((size,), "float32", scope="local")
-            for taps, run in itertools.groupby(range(tiles), self._taps_inside):
-                alike = list(run)
-                with when(len(alike) == tiles or T.And(index >= alike[0], index <= alike[-1])):
-                    self._accumulate(writer, weight, (panel, row, index), taps, spilled)
-            start = index * tile.pixels
-            length = T.min(width - start, tile.pixels)
-            with loop(0, tile.vectors) as vector, loop(0, length) as pixel:
-                within = vectors.start(panel % self.panels_per_group * tile.vectors + vector)
-                channel = panel // self.panels_per_group * vectors.channels + within
-                value = vectors.load(spilled, (pixel * tile.vectors + vector) * vectors.lanes)
-                vectors.finish(writer, self.layer, value, row * width + start + pixel, channel)
+    @property
+    def blocks(self) -> int:
+        return math.ceil(self.tiles / self.height)
 
-    def _taps_inside(self, index: int) -> Taps:
-        """A tile's length and, for each column of the kernel, its pixels that are not padding."""
-        start = index * self.tile.pixels
-        length = min(self.tile.pixels, self.window.steps[1] - start)
-        columns = []
-        for tap in range(self.window.kernel[1]):
-            sources = [self.window.position(1, start + pixel, tap) for pixel in range(length)]
-            columns.append(range(*(bisect_left(sources, edge) for edge in (0, self.x.shape[2]))))
-        return length, tuple(columns)
+    @property
+    def chunk(self) -> int:
+        most = _CHUNK_BYTES // (4 * self.tile.vectors * self.vectors.lanes)
+        if self.height == 1 or self.depth <= 2 * most:
+            return self.depth
+        return math.ceil(self.depth / math.ceil(self.depth / most) / _LINE) * _LINE
 
-    def _accumulate(
+    @property
+    def chunks(self) -> int:
+        return math.ceil(self.depth / self.chunk)
+
+    @property
+    def tile_floats(self) -> int:
+        return math.ceil(self.tile.rows * self.tile.vectors * self.vectors.lanes / _LINE) * _LINE
+
+    @property
+    def window_pitch(self) -> int:
+        """An odd number of lines, so that rows fall in different sets of the cache."""
+        return (math.ceil(self.depth / _LINE) | 1) * _LINE
+
+    def cycles(self, stride: int) -> float:
+        sharing_a_set = self.tile.rows * math.gcd(stride, 1024) / 1024
+        return self.tiles * self.panels * self.tile.cycles * max(1, sharing_a_set / 6)
+
+    def top(self, tile: Any) -> Any:
+        return T.min(tile * self.tile.rows, self.rows - self.tile.rows)
+
+
+def product_kernel(layer: Layer, cpu: Cpu) -> Kernel:
+    core, vectors = layer.core, Vectors.covering(layer.shape[1], cpu.lanes)
+    if isinstance(core, Convolution):
+        name, a, weights = "conv", core.x, core.weights.reshape(-1, layer.shape[1])
+        sizes, stride, b = (1, layer.shape[0], len(weights)), _LINE, None
+    else:
+        assert isinstance(core, Product)
+        name, a, stride, (batch, rows, depth) = (
+            "matmul",
+            core.a,
+            core.a.layout.stride(1),
+            core.a.shape,
+        )
+        sizes, b = (batch, rows, depth), None if is_constant(core.b.base) and batch == 1 else core.b
+    plans = (_Plan(*sizes, vectors, tile) for tile in tiles_for(cpu, sizes[1], vectors.count))
+    plan = min(plans, key=lambda plan: plan.cycles(stride))
+    if b is None:
+        matrix = core.b.elements()[0] if isinstance(core, Product) else weights
+        source = constant(packed(matrix, vectors))
+    else:
+        source = b.base
+    writer = KernelWriter.for_layers(name, [layer], a.base, source)
+    floats = plan.height * plan.tile_floats
+    if isinstance(core, Convolution):
+        floats += plan.height * plan.tile.rows * plan.window_pitch
+    with writer.body(), T.parallel(0, plan.batch * plan.blocks * plan.panels) as number:
+        _Task(plan, layer, writer, (a, b, writer[source]), scratch(floats), number).write(cpu)
+    kernel = writer.kernel()
+    return replace(kernel, function=with_scratch(kernel.function, floats))
+
+
+class _Task:
+    def __init__(
         self,
+        plan: _Plan,
+        layer: Layer,
         writer: KernelWriter,
-        weight: Callable[..., Any],
-        task: tuple[Any, Any, Any],
-        taps: Taps,
-        spilled: Any,
+        operands: tuple[View, View | None, Any],
+        memory: Any,
+        number: Any,
     ) -> None:
-        (panel, row, index), (length, pixels_by_tap) = task, taps
-        window, vectors, lanes = self.window, self.vectors, self.vectors.lanes
-        image, step = row // window.steps[0], row % window.steps[0]
-        first_channel = panel // self.panels_per_group * self.depth
-        count = length * self.tile.vectors
-        sums = T.alloc_buffer((count * lanes,), "float32", scope="local")
-        with T.unroll(0, count) as slot:
-            T.buffer_store(sums, vectors.splat(0), vectors.span(slot * lanes))
+        self.plan, self.layer, self.writer, self.memory = plan, layer, writer, memory
+        self.a, self.b, self.weights = operands
+        self.panel, self.block = T.bind(number % plan.panels), T.bind(number // plan.panels)
+        self.batch = T.bind(self.block // plan.blocks)
+        self.first = T.bind(self.block % plan.blocks * plan.height)
+        self.count = T.bind(T.min(plan.tiles - self.first, plan.height))
 
-        def multiply(tap_y: Any, tap_x: Any, channel: Any, pixels: range) -> None:
-            depth = (tap_y * window.kernel[1] + tap_x) * self.depth + channel
-            factors = [T.bind(weight(image, panel, depth, n)) for n in range(self.tile.vectors)]
-            y, x = (
-                window.position(0, step, tap_y),
-                window.position(1, index * self.tile.pixels, tap_x),
+    def write(self, cpu: Cpu) -> None:
+        plan, core = self.plan, self.layer.core
+        if isinstance(core, Convolution):
+            with when(plan.panels == 1 or is_stale(self.block)):
+                self._copy_windows(core, cpu)
+        with loop(0, plan.chunks) as chunk, loop(0, self.count) as index:
+            top = T.bind(plan.top(self.first + index))
+            is_last = plan.chunks == 1 or chunk == plan.chunks - 1
+            self._multiply(chunk, index, top)
+            with when(is_last):
+                self._finish(index, top)
+
+    def _window_place(self, index: Any, row: Any) -> Any:
+        plan = self.plan
+        return plan.height * plan.tile_floats + (index * plan.tile.rows + row) * plan.window_pitch
+
+    def _sum_place(self, index: Any, row: Any, vector: Any) -> Any:
+        plan = self.plan
+        within = (row * plan.tile.vectors + vector) * plan.vectors.lanes
+        return (index * plan.tile_floats if plan.chunks > 1 else 0) + within
+
+    def _copy_windows(self, core: Convolution, cpu: Cpu) -> None:
+        x, window, channels = core.x, core.window, core.x.shape[3]
+        (height, width), vectors = window.steps, Vectors.covering(channels, cpu.lanes)
+        with loop(0, self.count) as index, loop(0, self.plan.tile.rows) as row:
+            pixel = T.bind(self.plan.top(self.first + index) + row)
+            image, down, across = map(
+                T.bind, (pixel // (height * width), pixel // width % height, pixel % width)
             )
-            origin = T.bind(self.x.layout.index(image, y, x, first_channel + channel))
-            with T.unroll(pixels.start, pixels.stop) as pixel:
-                at = origin + pixel * (window.strides[1] * self.x.layout.stride(2))
-                value = vectors.load(writer[self.x.base], at, stride=0)
-                for vector, factor in enumerate(factors):
-                    start = (pixel * self.tile.vectors + vector) * lanes
-                    total = T.fma(value, factor, vectors.load(sums, start))
-                    T.buffer_store(sums, total, vectors.span(start))
+            with loop(0, window.kernel[0]) as i, loop(0, window.kernel[1]) as j:
+                at = T.bind(window.position(0, down, i)), T.bind(window.position(1, across, j))
+                start = self._window_place(index, row) + (i * window.kernel[1] + j) * channels
+                inside = tirx.all(at[0] >= 0, at[0] < x.shape[1], at[1] >= 0, at[1] < x.shape[2])
+                with T.If(inside):
+                    for branch, is_inside in ((T.Then, True), (T.Else, False)):
+                        with branch(), loop(0, vectors.count) as vector:
+                            channel = vectors.start(vector)
+                            value = (
+                                vectors.read(self.writer, x, image, *at, channel)
+                                if is_inside
+                                else vectors.splat(0)
+                            )
+                            T.buffer_store(self.memory, value, vectors.span(start + channel))
 
-        with loop(0, window.kernel[0]) as tap_y:
-            y = window.position(0, step, tap_y)
-            with when(T.And(y >= 0, y < self.x.shape[1])):
-                for pixels, run in itertools.groupby(enumerate(pixels_by_tap), lambda tap: tap[1]):
-                    columns = [column for column, _ in run]
-                    if pixels:
-                        with (
-                            loop(columns[0], columns[-1] + 1) as tap_x,
-                            loop(0, self.depth) as channel,
-                        ):
-                            multiply(tap_y, tap_x, channel, pixels)
-        with T.unroll(0, count) as slot:
-            T.buffer_store(spilled, vectors.load(sums, slot * lanes), vectors.span(slot * lanes))
+    def _column(self, panel: Any, vector: Any) -> Any:
+        return T.min(panel * self.plan.tile.vectors + vector, self.plan.vectors.count - 1)
+
+    def _weights_at(self, panel: Any, vector: Any, depth: Any) -> Any:
+        return T.bind(
+            (self._column(panel, vector) * self.plan.depth + depth) * self.plan.vectors.lanes
+        )
+
+    def _multiply(self, chunk: Any, index: Any, top: Any) -> None:
+        plan, tile, vectors = self.plan, self.plan.tile, self.plan.vectors
+        start, sums = chunk * plan.chunk, Sums(tile, vectors)
+        if isinstance(self.layer.core, Convolution):
+            left, origin, pitch = self.memory, self._window_place(index, 0), plan.window_pitch
+        else:
+            left, pitch = self.writer[self.a.base], self.a.layout.stride(1)
+            origin = self.a.layout.index(self.batch, top, 0)
+        origin = T.bind(origin + start)
+        sums.fill()
+        if plan.chunks > 1:
+            with when(chunk > 0):
+                sums.fill(lambda row, n: vectors.load(self.memory, self._sum_place(index, row, n)))
+        coming = [] if self.b else self._coming_weights(chunk, index)
+        starts = [
+            T.bind(
+                self.b.layout.index(self.batch, start, vectors.start(self._column(self.panel, n)))
+            )
+            if self.b
+            else self._weights_at(self.panel, n, start)
+            for n in range(tile.vectors)
+        ]
+        step = self.b.layout.stride(1) if self.b else vectors.lanes
+        length = (
+            plan.chunk if plan.depth % plan.chunk == 0 else T.min(plan.depth - start, plan.chunk)
+        )
+        with self._each_step(length, left, origin + tile.rows * pitch, pitch) as k:
+            for ahead in coming:
+                prefetch(self.weights, ahead + k * step)
+            sums.add(
+                lambda row: vectors.load(left, origin + k + row * pitch, stride=0),
+                [vectors.load(self.weights, at + k * step) for at in starts],
+            )
+        sums.store(self.memory, lambda row, n: self._sum_place(index, row, n))
+
+    @contextmanager
+    def _each_step(self, length: Any, left: Any, next_tile: Any, pitch: int) -> Iterator[Any]:
+        """With few panels, most tiles find their rows outside the cache, so they fetch ahead."""
+        plan = self.plan
+        if plan.panels > 2 or plan.depth % _LINE or isinstance(self.layer.core, Convolution):
+            with loop(0, length) as k:
+                yield k
+            return
+        with loop(0, length // _LINE) as line:
+            with T.unroll(0, plan.tile.rows) as row:
+                prefetch(left, next_tile + row * pitch + line * _LINE, is_near=True)
+            with loop(0, _LINE) as k:
+                yield line * _LINE + k
+
+    def _coming_weights(self, chunk: Any, index: Any) -> list[Any]:
+        """The block's tiles share out the fetching of the next chunk."""
+        plan, count = self.plan, self.plan.tile.vectors
+        if plan.height == 1 or plan.panels * plan.chunks == 1:
+            return []
+        panel = (self.panel + (chunk + 1) // plan.chunks) % plan.panels
+        depth, share = (chunk + 1) % plan.chunks * plan.chunk, math.ceil(count / plan.height)
+        return [self._weights_at(panel, (index * share + n) % count, depth) for n in range(share)]
+
+    def _finish(self, index: Any, top: Any) -> None:
+        plan, vectors, layer = self.plan, self.plan.vectors, self.layer
+        layout, first = layer.results[0].layout, self.batch * plan.rows + top
+        has_planes = layout.stride(0) == 1 and layout.stride(1) > 1
+        count = T.min(vectors.count - self.panel * plan.tile.vectors, plan.tile.vectors)
+        if vectors.count % plan.tile.vectors == 0:
+            count = plan.tile.vectors
+        with loop(0, plan.tile.rows) as row, loop(0, count) as vector:
+            place = self._sum_place(index, row, vector)
+            at = first + row, vectors.start(self._column(self.panel, vector))
+            value = vectors.stepped(self.writer, layer, vectors.load(self.memory, place), *at)
+            if has_planes:
+                T.buffer_store(self.memory, value, vectors.span(place))
+            else:
+                vectors.store(self.writer, layer, value, *at)
+        if has_planes:
+            # A plane at a time. Lines of many planes would push one another out of the cache.
+            with (
+                loop(0, count) as vector,
+                loop(0, vectors.lanes) as lane,
+                loop(0, plan.tile.rows) as row,
+            ):
+                value = self.memory[self._sum_place(index, row, vector) + lane]
+                channel = vectors.start(self._column(self.panel, vector)) + lane
+                Vectors(1, 1).store(self.writer, layer, value, first + row, channel)

@@ -7,12 +7,13 @@ from typing import Any
 from tvm import tirx
 from tvm.script.ir_builder import tirx as T
 
+from harness.compiler.cpu.scratch import local
 from harness.compiler.cpu.target import Cpu
 from harness.compiler.cpu.vectors import Vectors
 from harness.compiler.lowering.layers import Kernel, Layer, Normalise
 from harness.compiler.lowering.tir import KernelWriter, loop
 
-_LONGEST_KEPT_ROW = 4096
+_LONGEST_KEPT_ROW, _LEAST_EXPONENT = 4096, -87
 
 
 def rows_kernel(layer: Layer, cpu: Cpu) -> Kernel:
@@ -29,7 +30,9 @@ def rows_kernel(layer: Layer, cpu: Cpu) -> Kernel:
 
         if core.epsilon is None:
             peak = _reduce(vectors, read, is_max=True)
-            term, total = _summed_once(vectors, lambda at: T.exp(read(at) - vectors.splat(peak)))
+            term, total = _summed_once(
+                vectors, lambda at: _normal_exp(vectors, read(at) - vectors.splat(peak))
+            )
             scale = T.bind(1 / total)
         else:
             mean = T.bind(_reduce(vectors, read) / length)
@@ -45,11 +48,18 @@ def rows_kernel(layer: Layer, cpu: Cpu) -> Kernel:
     return writer.kernel()
 
 
+def _normal_exp(vectors: Vectors, x: Any) -> Any:
+    """Zero in place of a denormal, which a masked score would spend a hundred cycles on."""
+    x, least = T.bind(x), vectors.splat(_LEAST_EXPONENT)
+    power = T.bind(T.exp(tirx.Select(x < least, least, x)))
+    return tirx.Select(x < least, vectors.splat(0), power)
+
+
 def _summed_once(vectors: Vectors, term: Callable[[Any], Any]) -> tuple[Callable[[Any], Any], Any]:
     """The sum of costly terms, and a way to get them again: from the stack, where they fit."""
     if vectors.channels > _LONGEST_KEPT_ROW:
         return term, _reduce(vectors, term)
-    kept = T.alloc_buffer((vectors.channels,), "float32", scope="local")
+    kept = local(vectors.channels)
 
     def keep(at: Any) -> Any:
         value = T.bind(term(at))
@@ -62,7 +72,7 @@ def _summed_once(vectors: Vectors, term: Callable[[Any], Any]) -> tuple[Callable
 def _reduce(vectors: Vectors, term: Callable[[Any], Any], is_max: bool = False) -> Any:
     lanes, (whole, rest) = vectors.lanes, divmod(vectors.channels, vectors.lanes)
     combine, neutral = (tirx.Max, -math.inf) if is_max else (tirx.Add, 0)
-    total = T.alloc_buffer((lanes,), "float32", scope="local")
+    total = local(lanes)
 
     def include(value: Any) -> None:
         T.buffer_store(total, combine(vectors.load(total, 0), value), vectors.span(0))

@@ -5,13 +5,15 @@ from typing import Any
 
 from tvm.script.ir_builder import tirx as T
 
+from harness.compiler.cpu.rowwise import each_kind_of_run
+from harness.compiler.cpu.scratch import local
 from harness.compiler.cpu.target import Cpu
 from harness.compiler.cpu.vectors import Vectors
 from harness.compiler.dataflow import constant
 from harness.compiler.lowering.layers import Convolution, Copy, Kernel, Layer, Pool, Window
 from harness.compiler.lowering.tir import KernelWriter, loop
 
-_MOST_VECTORS = 4
+_MOST_PIXELS, _MOST_UNROLLED = 10, 64
 
 
 def copy_kernel(layer: Layer, cpu: Cpu) -> Kernel:
@@ -33,42 +35,54 @@ def _taps_inside(window: Window, axis: int, step: Any, size: int) -> tuple[Any, 
 
 
 def window_kernel(layer: Layer, cpu: Cpu) -> Kernel:
+    """A run of pixels keeps its sums in registers, and loads each input once for all its taps."""
     core = layer.core
     assert isinstance(core, Convolution | Pool)
-    x, window, (rows, channels) = core.x, core.window, layer.shape
-    vectors = Vectors.covering(channels, cpu.lanes)
-    panels = math.ceil(vectors.count / _MOST_VECTORS)
-    count, lanes = math.ceil(vectors.count / panels), vectors.lanes
+    x, window, (height, width) = core.x, core.window, core.window.steps
+    vectors = Vectors.covering(layer.shape[1], cpu.lanes)
+    most = min(_MOST_PIXELS, cpu.registers // 2, max(1, _MOST_UNROLLED // window.kernel[1]))
+    runs = math.ceil(width / most)
+    pixels, lanes = math.ceil(width / runs), vectors.lanes
     weights = [constant(core.weights)] if isinstance(core, Convolution) else []
     is_max = isinstance(core, Pool) and core.is_max
     writer = KernelWriter.for_layers("depthwise" if weights else "pool", [layer], x.base, *weights)
-    with writer.body(), T.parallel(0, rows) as row:
-        height, width = window.steps
-        image, step_y, step_x = row // (height * width), row // width % height, row % width
-        top, bottom = _taps_inside(window, 0, step_y, x.shape[1])
-        left, right = _taps_inside(window, 1, step_x, x.shape[2])
-        with loop(0, panels) as panel:
-            starts = [vectors.start(panel * count + n) for n in range(count)]
-            totals = T.alloc_buffer((count * lanes,), "float32", scope="local")
-            for slot in range(count):
+    with writer.body(), T.parallel(0, x.shape[0] * height * runs) as task:
+        line, run = T.bind(task // runs), T.bind(task % runs)
+        top, bottom = _taps_inside(window, 0, line % height, x.shape[1])
+        start = run * pixels
+        with loop(0, vectors.count) as vector:
+            channel = T.bind(vectors.start(vector))
+            totals, spilled = (local(pixels * lanes) for _ in range(2))
+            for pixel in range(pixels):
                 initial = vectors.splat(-math.inf if is_max else 0)
-                T.buffer_store(totals, initial, vectors.span(slot * lanes))
-            with loop(top, bottom) as tap_y, loop(left, right) as tap_x:
-                at = image, window.position(0, step_y, tap_y), window.position(1, step_x, tap_x)
-                for slot, start in enumerate(starts):
-                    value = vectors.read(writer, x, *at, start)
-                    total = vectors.load(totals, slot * lanes)
-                    if weights:
-                        tap = (tap_y * window.kernel[1] + tap_x) * channels
-                        total = T.fma(value, vectors.load(writer[weights[0]], tap + start), total)
-                    else:
-                        total = T.max(total, value) if is_max else total + value
-                    T.buffer_store(totals, total, vectors.span(slot * lanes))
-            for slot, start in enumerate(starts):
-                total = vectors.load(totals, slot * lanes)
+                T.buffer_store(totals, initial, vectors.span(pixel * lanes))
+            for taps in each_kind_of_run(window, x.shape[2], pixels, run):
+                with loop(top, bottom) as i:
+                    at = window.position(0, line % height, i), window.position(1, start, 0)
+                    origin = T.bind(x.layout.index(line // height, *at, channel))
+                    for j, inside in enumerate(taps):
+                        tap = (i * window.kernel[1] + j) * vectors.channels + channel
+                        factor = [T.bind(vectors.load(writer[w], tap)) for w in weights]
+                        with T.unroll(inside.start, inside.stop) if inside else loop(0, 0) as pixel:
+                            across = pixel * window.strides[1] + j * window.dilations[1]
+                            value = vectors.load(
+                                writer[x.base], origin + across * x.layout.stride(2)
+                            )
+                            total = vectors.load(totals, pixel * lanes)
+                            if weights:
+                                total = T.fma(value, factor[0], total)
+                            else:
+                                total = T.max(total, value) if is_max else total + value
+                            T.buffer_store(totals, total, vectors.span(pixel * lanes))
+            for at in range(0, pixels * lanes, lanes):
+                T.buffer_store(spilled, vectors.load(totals, at), vectors.span(at))
+            with loop(0, T.min(width - start, pixels)) as pixel:
+                total = vectors.load(spilled, pixel * lanes)
                 if isinstance(core, Pool) and not is_max:
-                    inside = T.max((bottom - top) * (right - left), 1).astype("float32")
-                    taps = math.prod(window.kernel) if core.counts_padding else inside
-                    total = total / vectors.splat(taps)
-                vectors.finish(writer, layer, total, row, start)
+                    left, right = _taps_inside(window, 1, start + pixel, x.shape[2])
+                    count = T.max((bottom - top) * (right - left), 1).astype("float32")
+                    total /= vectors.splat(
+                        math.prod(window.kernel) if core.counts_padding else count
+                    )
+                vectors.finish(writer, layer, total, line * width + start + pixel, channel)
     return writer.kernel()

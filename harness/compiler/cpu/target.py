@@ -24,7 +24,8 @@ class Cpu:
     def target(self) -> Any:
         model = self.name if self.machine == "x86_64" else "generic"
         triple = f"{self.machine}-unknown-linux-gnu"
-        return tvm.target.Target({"kind": "llvm", "mtriple": triple, "mcpu": model})
+        # Kernels are unrolled as they should be, so the third level only costs time.
+        return tvm.target.Target({"kind": "llvm", "mtriple": triple, "mcpu": model, "opt-level": 2})
 
 
 _V2 = ("popcnt", "sse4_1", "sse4_2", "ssse3")
@@ -55,8 +56,8 @@ def baseline_cpu() -> Cpu:
 
 def choose_cpu(arch: str | None) -> Cpu:
     """By default, the fastest that this machine can run."""
-    family = _of_this_machine()
     if arch is not None:
-        require_choice("--arch for this machine", arch, [cpu.name for cpu in family])
+        require_choice("--arch for the CPU", arch, CPUS)
         return CPUS[arch]
+    family = _of_this_machine()
     return next((cpu for cpu in family[::-1] if cpu_features() >= set(cpu.features)), family[0])

@@ -56,6 +56,11 @@ class Vectors:
         self, writer: KernelWriter, layer: Layer, value: Any, row: Any, channel: Any
     ) -> None:
         """Apply the layer's steps to a vector of its core's result, and store it."""
+        self.store(writer, layer, self.stepped(writer, layer, value, row, channel), row, channel)
+
+    def stepped(
+        self, writer: KernelWriter, layer: Layer, value: Any, row: Any, channel: Any
+    ) -> Any:
         values = [T.bind(value)]
         for step in layer.steps:
             operands = [
@@ -69,9 +74,12 @@ class Vectors:
             result = self._apply(step.op, *operands)
             # TVM's analyser fails on a named vector of booleans.
             values.append(result if step.op in ("less", "greater") else T.bind(result))
+        return values[-1]
+
+    def store(self, writer: KernelWriter, layer: Layer, value: Any, row: Any, channel: Any) -> None:
         for result in layer.results:
             place = self.span(result.layout.index(row, channel), result.layout.stride(1))
-            T.buffer_store(writer[result.base], self.cast(values[-1], result.dtype), place)
+            T.buffer_store(writer[result.base], self.cast(value, result.dtype), place)
 
     def _apply(self, op: str, x: Any, *others: Any) -> Any:
         number = self.splat

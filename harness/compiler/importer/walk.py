@@ -10,6 +10,7 @@ from tvm.ir import IRModule
 
 from harness.compiler.dataflow import Binding, Expr, constant, dtype_of, sequence, shape_of
 from harness.compiler.importer.node import CONVERTERS, Node, numpy_type
+from harness.compiler.origins import tag
 from harness.errors import HarnessError, InputError, UnsupportedError
 from harness.graph import edit
 from harness.graph.analysis.cost import flops
@@ -31,10 +32,14 @@ class Origin:
 
 @dataclass(frozen=True)
 class Imported:
-    """`main` takes the model's inputs, and returns a tuple of its outputs."""
+    """`main` takes the model's inputs, and returns a tuple of its outputs.
+
+    `numbered` are the origins by the numbers in the variables' names: see origins.py.
+    """
 
     module: IRModule
     origins: dict[Expr, Origin]
+    numbered: list[Origin]
 
     @property
     def flops(self) -> int:
@@ -54,7 +59,7 @@ def import_model(model: ir.Model) -> Imported:
         parameters.append(walk.values[value])
     main = relax.Function(parameters, walk.graph(model.graph)).with_attr("global_symbol", "main")
     walk.builder.add_func(main, "main")
-    return Imported(walk.builder.get(), walk.origins)
+    return Imported(walk.builder.get(), walk.origins, walk.numbered)
 
 
 class _Walk:
@@ -62,6 +67,7 @@ class _Walk:
         self.main, self.opset, self.builder = model.graph, edit.opset(model), relax.BlockBuilder()
         self.values: dict[ir.Value, Expr] = {}
         self.origins: dict[Expr, Origin] = {}
+        self.numbered: list[Origin] = []
 
     def graph(self, graph: ir.Graph) -> Expr:
         bindings = [binding for node in graph for binding in self._node(node)]
@@ -90,6 +96,9 @@ class _Walk:
 
     def _node(self, source: ir.Node) -> list[Binding]:
         node = Node(source, self.opset, self.builder, self._lookup)
+        name, op = source.meta.get("origin", (source.name, source.op_type))
+        node.tag = tag([len(self.numbered)])
+        self.numbered.append(origin := Origin(name, op, flops(source)))
         try:
             results = self._convert(node)
             for index, value in enumerate(source.outputs):
@@ -101,8 +110,6 @@ class _Walk:
             raise
         except Exception as error:
             raise UnsupportedError(str(source.name), node.op, f"TVM refuses it: {error}") from error
-        name, op = source.meta.get("origin", (source.name, source.op_type))
-        origin = Origin(name, op, flops(source))
         self.origins.update((binding.var, origin) for binding in node.bindings)
         return node.bindings
 

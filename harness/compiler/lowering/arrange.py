@@ -2,10 +2,13 @@
 
 from tvm.ir import IRModule
 
+from harness.compiler.dataflow import rewrite_blocks
 from harness.compiler.lowering.channels_last import to_channels_last
-from harness.compiler.lowering.norms import recognise_layer_norms
+from harness.compiler.lowering.norms import recognise_layer_norms, spelled_out
+from harness.compiler.lowering.operators import replacing
 from harness.compiler.lowering.transposed import lower_transposed_convolutions
 
 
 def arrange(module: IRModule) -> IRModule:
+    module = rewrite_blocks(module, replacing({"nn.instance_norm": spelled_out}))
     return to_channels_last(lower_transposed_convolutions(recognise_layer_norms(module)))

@@ -50,7 +50,7 @@ class Held:
 def to_channels_last(module: IRModule) -> IRModule:
     def rewrite(bindings: list[Binding], read_later: set[Expr], emitter: Emitter) -> None:
         block = _Block(emitter)
-        for binding in bindings:
+        for binding in emitter.each(bindings):
             block.visit(binding, binding.var in read_later)
 
     return tidy(rewrite_blocks(module, rewrite))

@@ -109,7 +109,7 @@ def rejoin_slices(module: IRModule) -> IRModule:
 
     def rewrite(bindings: list[Binding], read_later: set[Expr], emitter: Emitter) -> None:
         definitions = {binding.var: binding.value for binding in bindings}
-        for binding in bindings:
+        for binding in emitter.each(bindings):
             if not _is_concat(binding.value):
                 emitter.bindings.append(binding)
                 continue

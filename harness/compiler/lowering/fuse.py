@@ -23,6 +23,7 @@ from harness.compiler.lowering.layers import Copy, Earlier, KernelMaker, Layer, 
 from harness.compiler.lowering.merging import merge_groups
 from harness.compiler.lowering.operators import static_op
 from harness.compiler.lowering.views import Fit, as_matrix, find_view
+from harness.compiler.origins import numbers_in, tag
 
 
 def fuse_layers(module: IRModule, make_kernel: KernelMaker, merges: bool) -> IRModule:
@@ -34,7 +35,7 @@ def fuse_layers(module: IRModule, make_kernel: KernelMaker, merges: bool) -> IRM
         by_result = {group.result: team for team in teams for group in team}
         absorbed = {binding.var for group in groups for binding in group.bindings}
         block = _Block(emitter, make_kernel, place_results(bindings, groups))
-        for binding in bindings:
+        for binding in emitter.each(bindings):
             if team := by_result.get(binding.var):
                 block.layers(team)
                 team.clear()
@@ -58,6 +59,8 @@ class _Block:
         self.owners: dict[Expr, Expr] = {}
 
     def layers(self, team: Sequence[Group]) -> None:
+        members = (binding.var.name for group in team for binding in group.bindings)
+        self.emitter.tag = tag(numbers_in(*members))
         self._call([self._layer(group) for group in team])
         for group in team:
             self._define(group.result)

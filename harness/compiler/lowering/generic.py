@@ -1,19 +1,20 @@
 """Kernels for whatever no layer took: TVM's own definitions, fused by TVM's own passes."""
 
+import math
 import re
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from tvm import relax, te, tirx, topi
-from tvm.ir import IRModule
+from tvm.ir import GlobalVar, IRModule, SourceName, Span
 from tvm.relax import op as R
 
 from harness.compiler.dataflow import (
     Binding,
     Emitter,
     Expr,
-    constant,
+    all_bindings,
     dtype_of,
     ints,
     leaves,
@@ -23,19 +24,21 @@ from harness.compiler.dataflow import (
     substituted,
     tidy,
 )
+from harness.compiler.lowering.norms import spelled_out
 from harness.compiler.lowering.operators import replacing
 from harness.compiler.lowering.scans import cumulative, top_k
 from harness.compiler.lowering.scatter import scatter
+from harness.compiler.origins import numbers_in, tag
 
 _LONE_RESHAPE = re.compile(r"reshape\d*")
+_LONG_SUM = 1024
 _ACCUMULATING = "matmul einsum nn.conv2d nn.conv3d nn.avg_pool2d nn.avg_pool3d".split()
 
 
 def fuse_the_rest(module: IRModule, on_gpu: bool) -> IRModule:
     rules: dict[str, Callable[[Emitter, Expr], Expr | None]] = {
         **dict.fromkeys(_ACCUMULATING, _accumulated_in_float32),
-        "nn.layer_norm": _normalised,
-        "nn.instance_norm": _normalised,
+        "nn.layer_norm": spelled_out,
         **dict.fromkeys(
             ("cumsum", "cumprod"), lambda emitter, call: cumulative(emitter, call, on_gpu)
         ),
@@ -45,13 +48,17 @@ def fuse_the_rest(module: IRModule, on_gpu: bool) -> IRModule:
         "topk": lambda emitter, call: top_k(emitter, call, on_gpu),
     }
     module = tidy(rewrite_blocks(module, replacing(rules)))
+    if not on_gpu:
+        module = rewrite_blocks(
+            module, replacing(dict.fromkeys(("sum", "mean"), _summed_in_float64))
+        )
     ours = {"relax.gather_elements": _gather_elements, "relax.gather_nd": _gather_nd}
     ours["relax.take"] = _take
     ours |= dict.fromkeys(("relax.max", "relax.min"), _extreme)
     for step in (
         relax.transform.LegalizeOps(ours),
         relax.transform.AnnotateTIROpPattern(),
-        relax.transform.FuseOps(),
+        _fuse_keeping_origins,
         relax.transform.FuseTIR(),
         _reshapes_as_views,
         relax.transform.DeadCodeElimination(),
@@ -60,11 +67,35 @@ def fuse_the_rest(module: IRModule, on_gpu: bool) -> IRModule:
     return module
 
 
+def _fuse_keeping_origins(module: IRModule) -> IRModule:
+    """FuseOps renames the variables that it moves, and keeps the spans of their calls."""
+
+    def mark(bindings: list[Binding], read_later: set[Expr], emitter: Emitter) -> None:
+        for binding in bindings:
+            if op_name(call := binding.value) == "relax.call_tir":
+                span = Span(SourceName(binding.var.name), 0, 0, 0, 0)
+                marked = relax.Call(call.op, call.args, call.attrs, call.ty_args, span=span)
+                binding = relax.VarBinding(binding.var, emitter.builder.normalize(marked))
+            emitter.bindings.append(binding)
+
+    def rename(bindings: list[Binding], read_later: set[Expr], emitter: Emitter) -> None:
+        for binding in bindings:
+            if isinstance(call := binding.value, relax.Call) and isinstance(call.op, GlobalVar):
+                spans = (inner.value.span for inner in all_bindings(fused[call.op].body))
+                emitter.tag = tag(numbers_in(*(span.source_name.name for span in spans if span)))
+                emitter.bind(binding.var, call)
+            else:
+                emitter.bindings.append(binding)
+
+    fused = relax.transform.FuseOps()(rewrite_blocks(module, mark))
+    return rewrite_blocks(fused, rename)
+
+
 def _reshapes_as_views(module: IRModule) -> IRModule:
     """A reshape that fused with nothing needs no kernel. TVM's own pass trips on ours."""
 
     def rewrite(bindings: list[Binding], read_later: set[Expr], emitter: Emitter) -> None:
-        for binding in bindings:
+        for binding in emitter.each(bindings):
             call = binding.value
             if op_name(call) == "relax.call_tir" and _LONE_RESHAPE.fullmatch(
                 call.args[0].name_hint
@@ -83,17 +114,12 @@ def _accumulated_in_float32(emitter: Emitter, call: Expr) -> Expr | None:
     return emitter.astype(substituted(call, wide), "float16")
 
 
-def _normalised(emitter: Emitter, call: Expr) -> Expr:
-    """In two passes: the mean of squares less the squared mean loses its digits to an offset."""
-    (x, scale, shift), attrs = call.args, call.attrs
-    axes = list(ints(attrs.axes))
-    if call.op.name == "relax.nn.instance_norm":
-        shape = [size if axis == attrs.channel_axis else 1 for axis, size in enumerate(shape_of(x))]
-        scale, shift = emitter.reshape(scale, shape), emitter.reshape(shift, shape)
-    centred = emitter.emit(R.subtract(x, R.mean(x, axes, keepdims=True)))
-    variance = R.mean(R.multiply(centred, centred), axes, keepdims=True)
-    spread = R.sqrt(R.add(variance, constant(np.array(attrs.epsilon, dtype_of(x)))))
-    return R.add(R.multiply(R.divide(centred, spread), scale), shift)
+def _summed_in_float64(emitter: Emitter, call: Expr) -> Expr | None:
+    """One thread adds the terms in turn, and a long float32 sum would lose three digits."""
+    (x,) = call.args
+    if dtype_of(x) != "float32" or math.prod(shape_of(x)) < _LONG_SUM * math.prod(shape_of(call)):
+        return None
+    return emitter.astype(substituted(call, {x: emitter.astype(x, "float64")}), "float32")
 
 
 def _extreme(builder: Any, call: Expr) -> Expr:

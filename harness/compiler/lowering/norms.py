@@ -1,4 +1,4 @@
-"""Layer normalisation, as exporters spell it out for opsets that have no operator for it."""
+"""Normalisation as one operator where a kernel takes it, and as arithmetic where none does."""
 
 import numpy as np
 import tvm_ffi
@@ -32,7 +32,7 @@ _NORM = is_op("relax.divide")(
 def recognise_layer_norms(module: IRModule) -> IRModule:
     def rewrite(bindings: list[Binding], read_later: set[Expr], emitter: Emitter) -> None:
         definitions = tvm_ffi.Map({binding.var: binding.value for binding in bindings})
-        for binding in bindings:
+        for binding in emitter.each(bindings):
             is_division = static_op(binding.value) == "divide"
             match = _NORM.extract_matched_expr(binding.value, definitions) if is_division else None
             if match is None or not _is_over_rows(match):
@@ -50,3 +50,16 @@ def _is_over_rows(match: dict[object, Expr]) -> bool:
     means = match[_MEAN].attrs, match[_VARIANCE].attrs
     is_scalar = array_of(match[_EPSILON]).size == 1 and len(shape_of(match[_EPSILON])) <= last + 1
     return is_scalar and all(mean.keepdims and ints(mean.axis or ()) == (last,) for mean in means)
+
+
+def spelled_out(emitter: Emitter, call: Expr) -> Expr:
+    """In two passes: the mean of squares less the squared mean loses its digits to an offset."""
+    (x, scale, shift), attrs = call.args, call.attrs
+    axes = list(ints(attrs.axes))
+    if call.op.name == "relax.nn.instance_norm":
+        shape = [size if axis == attrs.channel_axis else 1 for axis, size in enumerate(shape_of(x))]
+        scale, shift = emitter.reshape(scale, shape), emitter.reshape(shift, shape)
+    centred = emitter.emit(R.subtract(x, R.mean(x, axes, keepdims=True)))
+    variance = R.mean(R.multiply(centred, centred), axes, keepdims=True)
+    spread = R.sqrt(R.add(variance, constant(np.array(attrs.epsilon, dtype_of(x)))))
+    return R.add(R.multiply(R.divide(centred, spread), scale), shift)

@@ -68,7 +68,7 @@ def replacing(
     """A block rewrite from rules by operator. A rule that returns None leaves its call alone."""
 
     def rewrite(bindings: list[Binding], read_later: set[Expr], emitter: Emitter) -> None:
-        for binding in bindings:
+        for binding in emitter.each(bindings):
             rule = rules.get(static_op(binding.value) or "")
             replacement = rule(emitter, binding.value) if rule else None
             if replacement is None:

@@ -28,10 +28,27 @@ class Nest:
     block: Any
     spatial: list[Any]
     reduced: list[Any]
-    reduces_innermost: bool
 
     def extent(self, *loops: Any) -> int:
         return math.prod(int(self.schedule.get(loop).extent) for loop in loops)
+
+    @property
+    def adjacent(self) -> list[Any]:
+        """The loops that walk through adjacent elements of the largest tensor that it reads."""
+        block = self.schedule.get(self.block)
+        if not block.reads:
+            return []
+        read = max(block.reads, key=lambda r: math.prod(map(int, r.source.shape)))
+        long_axes = [r for r, n in zip(read.region, read.source.shape, strict=True) if int(n) > 1]
+        used = set(tirx.analysis.undefined_vars(long_axes[-1].min) if long_axes else ())
+        own = self.schedule.get_loops(self.block)
+        loops = zip(own[len(own) - len(block.iter_vars) :], block.iter_vars, strict=True)
+        return [loop for loop, variable in loops if variable.var in used]
+
+    def any_of(self, loops: list[Any], others: list[Any]) -> bool:
+        return any(
+            self.schedule.get(a).same_as(self.schedule.get(b)) for a in loops for b in others
+        )
 
 
 def schedule_kernels(module: IRModule, schedule_nest: Callable[[Nest], None]) -> IRModule:
@@ -56,8 +73,7 @@ def _scheduled(function: Any, schedule_nest: Callable[[Nest], None]) -> Any:
         reduced = [loop for loop, kind in by_kind if kind == tirx.IterVar.CommReduce]
         spatial = [loop for loop, kind in by_kind if kind != tirx.IterVar.CommReduce]
         spatial = spatial or [schedule.add_unit_loop(loops[0] if loops else block)]
-        innermost = bool(reduced) and _reduces_innermost(schedule.get(block))
-        schedule_nest(Nest(schedule, block, spatial, reduced, innermost))
+        schedule_nest(Nest(schedule, block, spatial, reduced))
     return schedule.mod["main"]
 
 
@@ -69,16 +85,6 @@ def _inlined(schedule: Any, block: Any) -> bool:
     except s_tir.ScheduleError:
         return False
     return True
-
-
-def _reduces_innermost(block: Any) -> bool:
-    """Whether the reduction walks through adjacent elements of the largest tensor that it reads."""
-    reduced = {v.var for v in block.iter_vars if v.iter_type == tirx.IterVar.CommReduce}
-    read = max(block.reads, key=lambda r: math.prod(map(int, r.source.shape)))
-    long_axes = [r for r, size in zip(read.region, read.source.shape, strict=True) if int(size) > 1]
-    return bool(long_axes) and not reduced.isdisjoint(
-        tirx.analysis.undefined_vars(long_axes[-1].min)
-    )
 
 
 def _lift_scratch_buffers(module: IRModule) -> IRModule:
@@ -97,7 +103,7 @@ def _lift_scratch_buffers(module: IRModule) -> IRModule:
                 scratch[name] = builder.add_func(wider, name.name_hint), types
 
     def rewrite(bindings: list[Binding], read_later: set[Expr], emitter: Emitter) -> None:
-        for binding in bindings:
+        for binding in emitter.each(bindings):
             call = binding.value
             if op_name(call) != "relax.call_tir" or call.args[0] not in scratch:
                 emitter.bindings.append(binding)

@@ -12,6 +12,7 @@ from harness.compiler.dataflow import Expr, dtype_of, shape_of
 from harness.compiler.lowering.layers import Kernel, Layer
 
 SCHEDULED = "tirx.is_scheduled"
+LAYER = "harness.is_layer"
 _OPAQUE = 8  # The operator pattern that FuseOps leaves alone.
 
 
@@ -40,7 +41,7 @@ class KernelWriter:
     @contextmanager
     def body(self) -> Iterator[None]:
         with self._builder, T.prim_func(is_private=True, s_tir=True):
-            T.func_attr({"tirx.noalias": True, SCHEDULED: True, "op_pattern": _OPAQUE})
+            T.func_attr({"tirx.noalias": True, SCHEDULED: True, LAYER: True, "op_pattern": _OPAQUE})
             parameters = [
                 T.arg(f"tensor{index}", T.Buffer(shape_of(x), dtype_of(x)))
                 for index, x in enumerate(self.arguments)
