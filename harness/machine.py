@@ -118,4 +118,7 @@ def cpu_name() -> str:
 
 def cpu_features() -> frozenset[str]:
     info = _cpu_info()
-    return frozenset((info.get("flags") or info.get("Features", "")).split())
+    # Every aarch64 Linux has NEON, though under qemu-user this file describes the host.
+    return frozenset(
+        ["asimd"] if os.uname().machine == "aarch64" else info.get("flags", "").split()
+    )

@@ -1,5 +1,6 @@
 """Making a bundle."""
 
+import platform
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,6 +9,7 @@ from harness.arrays import write_arrays
 from harness.artifact import BUILD_RECORD, MANIFEST, Artifact, staged_folder
 from harness.bundle import contents
 from harness.bundle.libraries import install_runtime
+from harness.errors import InputError
 from harness.evaluate.reference import Reference
 from harness.options import Feeds
 from harness.runtime.feeds import ordered_inputs, specialisation_for
@@ -18,6 +20,8 @@ def write_bundle(
 ) -> int:
     """Returns its size in bytes. The sample is the first of `samples`, or a seeded one."""
     artifact = Artifact.open(path)
+    if (machine := artifact.manifest.host["machine"]) != platform.machine():
+        raise InputError(f"A bundle holds this machine's runtime, so make it on {machine}.")
     manifest, builds = artifact.manifest, artifact.specialisations
     build = builds[specialisation_for(builds, samples[0]) if samples else 0]
     reference = Reference.of(build, model)

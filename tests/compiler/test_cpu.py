@@ -1,4 +1,9 @@
+import json
 import math
+import os
+import shutil
+import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,7 +15,7 @@ from harness.compiler.cpu.target import CPUS
 from harness.machine import cpu_features
 from models.network import Network
 from tests.compiler.networks import networks
-from tests.support import check_build, save
+from tests.support import ROOT, assert_close, check_build, expected, random_feeds, save
 
 RUNNABLE = [cpu.name for cpu in CPUS.values() if cpu_features() >= set(cpu.features)]
 
@@ -67,3 +72,63 @@ def test_comparisons_behind_a_layer(tmp_path, channels):
     pooled = net.op("MaxPool", x, kernel_shape=[2, 2])
     outputs = {"elu": net.op("Elu", pooled), "prelu": net.op("PRelu", net.conv(x, channels), [0.3])}
     check_build(save(net.model(outputs), tmp_path), tmp_path, "cpu")
+
+
+def large_layers():
+    """Each kernel with several blocks, panels and chunks, and a remainder in each."""
+    net, outputs = Network(), {}
+
+    def image(*shape):
+        return net.op("Abs", net.input(f"x{len(outputs)}", net.random.random(shape, np.float32)))
+
+    x = image(2, 40, 19, 22)
+    outputs["residual"] = net.op("Add", net.conv(net.op("Relu", net.conv(x, 70, 3)), 40, 3), x)
+    outputs["one task"] = net.conv(net.conv(image(1, 32, 12, 12), 32, 3), 32, 3)
+    outputs["lopsided"] = net.layer("Conv", image(1, 33, 21, 30), (50, 33, 3, 3), pads=[2, 0, 0, 1])
+    outputs["windows"] = net.conv(image(2, 37, 23, 21), 100, 3, 2)
+    outputs["planes"] = net.conv(image(1, 333, 13, 11), 131)
+    outputs["depthwise"] = net.conv(image(1, 21, 9, 47), 21, 5, 2, groups=21)
+    outputs["pooled"] = net.op(
+        "AveragePool", image(1, 9, 5, 70), kernel_shape=[3, 67], pads=[1] * 4
+    )
+    return net.model(outputs)
+
+
+@pytest.mark.parametrize("arch", RUNNABLE[-2:])
+def test_large_layers(tmp_path, arch):
+    report, _ = check_build(save(large_layers(), tmp_path), tmp_path, "cpu", arch=arch)
+    kernels = json.loads(Path(report, "kernels.json").read_text())
+    assert {"winograd", "conv", "matmul", "depthwise", "pool"} <= kernels.keys()
+
+
+def test_a_long_sum_keeps_its_digits(tmp_path):
+    text = "g (float[500000,2] x) => (float[1,2] y) { y = ReduceMean<axes=[0]>(x) }"
+    session = harness.load(harness.compile(save(text, tmp_path), "cpu", tmp_path / "out"))
+    (mean,) = session.run(None, {"x": np.full((500000, 2), 0.1, np.float32)})
+    np.testing.assert_allclose(mean, 0.1, rtol=1e-6)
+
+
+def test_a_cpu_that_lacks_a_feature_gets_an_error(small_model, tmp_path, monkeypatch):
+    report = harness.compile(small_model, "cpu", tmp_path / "out", arch=RUNNABLE[-1])
+    lacking = CPUS[RUNNABLE[-1]].features[-1]
+    monkeypatch.setattr("harness.runtime.vm.cpu_features", lambda: cpu_features() - {lacking})
+    with pytest.raises(harness.MachineError, match=f"needs a CPU with {lacking}"):
+        harness.load(report)
+
+
+@pytest.mark.skipif(not shutil.which("aarch64-linux-gnu-g++"), reason="no cross compiler")
+def test_aarch64(tmp_path):
+    """With HARNESS_AARCH64_PYTHON, it also runs: see docs/cpu.md."""
+    path = save(large_layers(), tmp_path)
+    report = harness.compile(path, "cpu", tmp_path / "out", arch="aarch64")
+    assert Path(report, "model.so").read_bytes()[18] == 183  # ELF's EM_AARCH64.
+    if python := os.environ.get("HARNESS_AARCH64_PYTHON"):
+        feeds = random_feeds(harness.artifact.Artifact.open(report).manifest.inputs)
+        np.savez(tmp_path / "in.npz", **feeds)
+        script = (
+            "import harness, numpy as np;"
+            "np.savez('got.npz', *harness.load('out').run(None, dict(np.load('in.npz'))))"
+        )
+        settings = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(ROOT)}}
+        subprocess.run([*python.split(), "-c", script], check=True, **settings)
+        assert_close(list(np.load(tmp_path / "got.npz").values()), expected(path, feeds))

@@ -22,8 +22,22 @@ def test_rounds_alternate_and_gpu_time_is_kept_apart():
 
 
 def test_percentiles():
-    latency = timing.Latency.of(range(1, 102))
+    latency = timing.Latency.of([range(1, 50), range(50, 102)])
     assert (latency.min, latency.median, latency.p90, latency.p99) == (1, 51, 91, 100)
+
+
+def test_a_slow_spell_falls_on_both_sides_of_a_ratio():
+    ours, peer = timing.Latency.of([[1], [3], [3]]), timing.Latency.of([[2], [2], [6]])
+    assert ours.over(peer) == 0.5
+
+
+def test_each_kernel_has_its_time_its_nodes_and_its_share_of_the_peak(cpu_artifact):
+    result = bench.bench([cpu_artifact], seconds=0.01, per_kernel=True)
+    kernels = result.per_kernel[cpu_artifact].kernels
+    assert sum(kernel.share_of_time for kernel in kernels) == pytest.approx(1)
+    (first,) = [kernel for kernel in kernels if "/Relu_1" in kernel.nodes]
+    assert first.nodes[:2] == ["/Conv_0", "/Relu_1"] and 0 < first.share_of_peak < 1
+    assert {"/Resize_2", "/Conv_3", "/Softmax_4"} <= {n for kernel in kernels for n in kernel.nodes}
 
 
 def test_a_wrong_artifact_is_not_timed(tmp_path):

@@ -18,7 +18,7 @@ from harness.compiler.lowering.generic import fuse_the_rest
 from harness.compiler.lowering.layers import Convolution, Copy, Kernel, Layer, Normalise, Pool
 from harness.compiler.lowering.schedule import Nest, schedule_kernels
 
-_WORTH_THREADS, _STRIP = 8192, 64
+_WORTH_THREADS, _STRIP, _RUN = 8192, 16, 64
 
 
 def lower_for_cpu(module: IRModule, cpu: Cpu) -> IRModule:
@@ -53,13 +53,13 @@ def _schedule(nest: Nest) -> None:
     if not nest.any_of(adjacent, nest.reduced):
         while len(outer) > 1 and nest.extent(*inner) == 1:
             inner.insert(0, outer.pop())
-        if nest.extent(*inner) > 2 * _STRIP and adjacent and not nest.any_of(adjacent, inner):
+        if nest.extent(*inner) > 8 * _STRIP and adjacent and not nest.any_of(adjacent, inner):
             # A transpose. The lines that a strip reads stay in the cache for the next rows.
             strips, strip = schedule.split(schedule.fuse(*inner), [None, _STRIP])
             outer, inner = [strips, *outer], [strip]
         elif not inner or (nest.extent(*outer) == 1 and is_large):
             whole = schedule.fuse(*outer, *inner)
-            outer, inner = ([part] for part in schedule.split(whole, [None, _STRIP]))
+            outer, inner = ([part] for part in schedule.split(whole, [None, _RUN]))
     schedule.reorder(*outer, *nest.reduced, *inner)
     rows = schedule.fuse(*outer)
     if is_large:

@@ -209,7 +209,7 @@ class _Task:
         length = (
             plan.chunk if plan.depth % plan.chunk == 0 else T.min(plan.depth - start, plan.chunk)
         )
-        with self._each_step(length, left, origin + tile.rows * pitch, pitch) as k:
+        with self._each_step(sums, length, left, origin + tile.rows * pitch, pitch) as k:
             for ahead in coming:
                 prefetch(self.weights, ahead + k * step)
             sums.add(
@@ -219,17 +219,19 @@ class _Task:
         sums.store(self.memory, lambda row, n: self._sum_place(index, row, n))
 
     @contextmanager
-    def _each_step(self, length: Any, left: Any, next_tile: Any, pitch: int) -> Iterator[Any]:
+    def _each_step(
+        self, sums: Sums, length: Any, left: Any, next_tile: Any, pitch: int
+    ) -> Iterator[Any]:
         """With few panels, most tiles find their rows outside the cache, so they fetch ahead."""
         plan = self.plan
         if plan.panels > 2 or plan.depth % _LINE or isinstance(self.layer.core, Convolution):
-            with loop(0, length) as k:
+            with sums.each_step(length, plan.depth) as k:
                 yield k
             return
         with loop(0, length // _LINE) as line:
             with T.unroll(0, plan.tile.rows) as row:
                 prefetch(left, next_tile + row * pitch + line * _LINE, is_near=True)
-            with loop(0, _LINE) as k:
+            with sums.each_step(_LINE, _LINE) as k:
                 yield line * _LINE + k
 
     def _coming_weights(self, chunk: Any, index: Any) -> list[Any]:
@@ -258,11 +260,11 @@ class _Task:
                 vectors.store(self.writer, layer, value, *at)
         if has_planes:
             # A plane at a time. Lines of many planes would push one another out of the cache.
-            with (
-                loop(0, count) as vector,
-                loop(0, vectors.lanes) as lane,
-                loop(0, plan.tile.rows) as row,
-            ):
-                value = self.memory[self._sum_place(index, row, vector) + lane]
-                channel = vectors.start(self._column(self.panel, vector)) + lane
-                Vectors(1, 1).store(self.writer, layer, value, first + row, channel)
+            with loop(0, count) as vector, loop(0, vectors.lanes) as lane:
+                channel = T.bind(vectors.start(self._column(self.panel, vector)) + lane)
+                prefetch(
+                    self.writer[layer.results[0].base], layout.index(first, channel) + 3 * _LINE
+                )
+                with loop(0, plan.tile.rows) as row:
+                    value = self.memory[self._sum_place(index, row, vector) + lane]
+                    Vectors(1, 1).store(self.writer, layer, value, first + row, channel)

@@ -25,7 +25,11 @@ class Cpu:
         model = self.name if self.machine == "x86_64" else "generic"
         triple = f"{self.machine}-unknown-linux-gnu"
         # Kernels are unrolled as they should be, so the third level only costs time.
-        return tvm.target.Target({"kind": "llvm", "mtriple": triple, "mcpu": model, "opt-level": 2})
+        settings = {"kind": "llvm", "mtriple": triple, "mcpu": model, "opt-level": 2}
+        if self.machine == "x86_64":
+            # With their microcode updates, many Intel CPUs gather far slower than they load.
+            settings["mattr"] = ["+prefer-no-gather", "+prefer-no-scatter"]
+        return tvm.target.Target(settings)
 
 
 _V2 = ("popcnt", "sse4_1", "sse4_2", "ssse3")

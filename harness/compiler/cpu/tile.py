@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,9 @@ from tvm.script.ir_builder import tirx as T
 from harness.compiler.cpu.scratch import local
 from harness.compiler.cpu.target import Cpu
 from harness.compiler.cpu.vectors import Vectors
+from harness.compiler.lowering.tir import loop
+
+_SMALL_TILE = 12
 
 
 @dataclass(frozen=True)
@@ -65,6 +69,14 @@ class Sums:
             value = left(row)
             for vector, factor in enumerate(factors):
                 self._set(row, vector, T.fma(value, factor, self._get(row, vector)))
+
+    @contextmanager
+    def each_step(self, length: Any, multiple_of: int) -> Iterator[Any]:
+        """The loop over the depth. A small tile is unrolled, or counting would show."""
+        is_small = self._tile.rows * self._tile.vectors <= _SMALL_TILE
+        unit = math.gcd(4, multiple_of) if is_small else 1
+        with loop(0, length // unit) as outer, T.unroll(0, unit) as inner:
+            yield outer * unit + inner
 
     def store(self, buffer: Any, place: Callable[[Any, int], Any]) -> None:
         with T.unroll(0, self._tile.rows) as row:

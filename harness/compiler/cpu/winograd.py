@@ -223,7 +223,7 @@ def _multiply(plan: _Plan, weights: Any, memory: Any, panel: Any, count: Any) ->
         # The block's tiles share out the fetching of the next position's weights.
         coming = [start((index * share + n) % tile.vectors, position + 1) for n in range(share)]
         sums.fill()
-        with loop(0, depth) as k:
+        with sums.each_step(depth, depth) as k:
             for ahead in coming:
                 prefetch(weights, ahead + k * vectors.lanes)
             prefetch(memory, origin + tile.rows * (plan.patch_pitch + k), is_near=True)

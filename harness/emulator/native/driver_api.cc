@@ -45,7 +45,8 @@ bool starts_early(const CUlaunchConfig& config) {
 void launch(const CUlaunchConfig& config, const Function& function, void** arguments) {
   const emulator::LaunchShape shape{{config.gridDimX, config.gridDimY, config.gridDimZ},
                                     {config.blockDimX, config.blockDimY, config.blockDimZ},
-                                    config.sharedMemBytes, starts_early(config)};
+                                    config.sharedMemBytes,
+                                    starts_early(config)};
   if (!fits(shape, function)) return device().fail(function.name + " has an invalid launch shape");
   std::vector<uint64_t> values(function.entry->parameter_count);
   for (size_t index = 0; index < values.size(); ++index) {

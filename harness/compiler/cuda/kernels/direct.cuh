@@ -1,8 +1,8 @@
 // Convolutions and products with constant FP16 weights, on tensor cores.
 //
 // A block copies the patch of the image under its results to shared memory once, and reads it there
-// for every tap. Weights that fit stay for the block's next patches, and are on their way before the
-// kernel that makes the image has ended. Results go from registers straight to memory.
+// for every tap. Weights that fit stay for the block's next patches, and are on their way before
+// the kernel that makes the image has ended. Results go from registers straight to memory.
 #pragma once
 
 #include "gemm.cuh"
@@ -67,7 +67,8 @@ struct Direct {
   static constexpr int kAhead = kRounds == kStages ? kStages : kStages - 1;
   static constexpr int kWeightStages = least(kStages, kSteps);
 
-  // A warp has kM by kN fragments. A thread owns kOwn adjacent channels of each of its rows' pieces.
+  // A warp has kM by kN fragments. A thread owns kOwn adjacent channels of each of its rows'
+  // pieces.
   static constexpr int kM = Shape::kRows / Shape::kWarpsM / 16;
   static constexpr int kN = Shape::kColumns / Shape::kWarpsN / 8;
   static constexpr int kOwn = kN % 4 ? 4 : 8, kPieces = 2 * kN / kOwn, kItems = 2 * kM * kPieces;
