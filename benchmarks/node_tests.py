@@ -28,10 +28,8 @@ from harness.graph import ort, source
 from harness.graph.analysis.host import host_reasons
 from harness.graph.analysis.settings import deciding_inputs
 from harness.graph.edit import spec_of
-from harness.graph.passes.break_cycles import break_cycles
-from harness.graph.passes.quantisation import settle_quantisation
 from harness.graph.passes.split_tail import split_tail
-from harness.graph.prepare import prepare
+from harness.graph.prepare import prepare, prepare_for_import
 from harness.journal import Journal
 from harness.machine import allowed_cpus
 from harness.options import Feeds, ModelOptions
@@ -109,8 +107,7 @@ def on_the_cpu(case: Case) -> Any:
 def on_tensorrt(case: Case) -> Any:
     """TensorRT builds the region, and ONNX Runtime plays it. Refused unless all is offloaded."""
     model, feeds = _static(case)
-    settle_quantisation(model, True, Journal())
-    break_cycles(model)
+    prepare_for_import(model, "trt", Journal())
     if reasons := host_reasons(model.graph):
         raise InputError(next(iter(reasons.values())))
     built = partition(import_model(model), (), True, find_tensorrt(), _CAPABILITY)

@@ -27,6 +27,7 @@ def compile(
     samples: Sequence[Feeds] = (),
     pin_if: Mapping[str, str] | None = None,
     dense: bool = False,
+    keep_fp32: Sequence[str] = (),
     arch: str | None = None,
     exclude: Sequence[str] = (),
     require_full: bool = False,
@@ -40,7 +41,9 @@ def compile(
     for an input builds a specialisation for each.
     """
     shared = constants or {}, _names(outputs), precision, samples, pin_if or {}, dense
-    model_options = [ModelOptions(chosen, *shared) for chosen in specialisations(shapes or {})]
+    model_options = [
+        ModelOptions(chosen, *shared, _names(keep_fp32)) for chosen in specialisations(shapes or {})
+    ]
     folder = None if dump is None else Path(dump)
     options = BuildOptions(target, arch, _names(exclude), require_full, dry_run, strict, folder)
 

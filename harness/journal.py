@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -24,6 +24,7 @@ class Journal:
     findings: list[Finding] = field(default_factory=list)
     rewrites: list[Finding] = field(default_factory=list)
     seconds: dict[str, float] = field(default_factory=dict)
+    before_pass: Callable[[str], None] = lambda name: None
 
     def found(self, kind: str, node: str | None, message: str) -> None:
         """Record something that the user should know."""

@@ -32,9 +32,12 @@ class ModelOptions:
     samples: Sequence[Feeds] = ()
     pin_if: Mapping[str, str] = field(default_factory=dict)
     dense: bool = False
+    keep_fp32: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         require_choice("precision", self.precision, PRECISIONS)
+        if self.keep_fp32 and self.precision != "fp16":
+            raise InputError("--keep-fp32 applies to --precision fp16 only.")
         for branch in self.pin_if.values():
             require_choice("branch for --pin-if NODE=BRANCH", branch, ("then", "else"))
         for name, shape in self.shapes.items():
@@ -118,6 +121,13 @@ def parse_shapes(flags: Iterable[str]) -> dict[str, list[Shape]]:
             raise InputError(f"Cannot read --shape '{flag}'. Write it as NAME:1x3x640x640.")
         shapes.setdefault(name, []).append(tuple(map(int, re.findall(r"\d+", sizes))))
     return shapes
+
+
+def parse_bounds(flags: Iterable[str]) -> dict[str, int]:
+    pairs = [flag.rpartition("=")[::2] for flag in flags]
+    if not all(name and size.isdecimal() for name, size in pairs):
+        raise InputError("Write --bound as NAME=1000, with a node, tensor or dimension's name.")
+    return {name: int(size) for name, size in pairs}
 
 
 def parse_constants(flags: Iterable[str]) -> dict[str, Any]:

@@ -14,6 +14,7 @@ class RegionReport:
     engine: str | None
     nodes: int
     flops: int
+    members: list[str]
 
 
 @dataclass(frozen=True)

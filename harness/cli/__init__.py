@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from harness.cli import artifacts, machine, models
+from harness.cli import artifacts, insight, machine, models
 from harness.version import __version__
 
 app = typer.Typer(
@@ -19,6 +19,9 @@ for _command in (
     artifacts.verify,
     artifacts.bench,
     models.simplify,
+    insight.profile,
+    insight.predict,
+    insight.debug,
     artifacts.bundle,
     machine.doctor,
 ):

@@ -1,5 +1,6 @@
 """Commands that take an artifact."""
 
+import shlex
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -73,6 +74,23 @@ def verify(
             log.warning(warning)
         proof = proof_of(opened.manifest, emulate)
         show(asdict(result) | {"proof": proof}, lambda: reports.verification(result, proof))
+        if not result.passed:
+            words = [
+                "python",
+                "-m",
+                "harness",
+                "debug",
+                model or opened.build_record["source"]["path"],
+            ]
+            words += ["--target", opened.manifest.target, "--precision", opened.manifest.precision]
+            words += [
+                f"--shape={s.name}:{list(s.shape)}".replace(", ", ",")
+                for s in opened.manifest.inputs
+            ]
+            words += [f"--inputs={file}" for file in inputs or ()] + ["--emulate"] * emulate
+            log.warning(
+                "To find the node at fault, with any other model flags: %s", shlex.join(words)
+            )
         raise typer.Exit(0 if result.passed else 1)
 
 

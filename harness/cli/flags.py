@@ -25,6 +25,18 @@ Pins = Annotated[
     list[str] | None, Option("--pin-if", metavar="NODE=then|else", help="Fix a branch. Repeatable.")
 ]
 Dense = Annotated[bool, Option("--dense", help="Compute every expert, with no If or NonZero.")]
+KeepFp32 = Annotated[
+    list[str] | None,
+    Option("--keep-fp32", metavar="OP_OR_NODE", help="Leave it out of FP16. Repeatable."),
+]
+Target = Annotated[str, Option(metavar="trt|cuda|cpu", help="What to build for.")]
+Arch = Annotated[
+    str | None, Option(metavar="sm_89", help="The GPU or CPU. Default: this machine's.")
+]
+Exclude = Annotated[
+    list[str] | None, Option(metavar="OP_OR_NODE", help="Keep it off TensorRT. Repeatable.")
+]
+Html = Annotated[Path | None, Option(metavar="FILE", help="Write a report that needs no network.")]
 Strict = Annotated[bool, Option("--strict", help="Fail on any finding in the model.")]
 Precision = Annotated[
     str, Option(metavar="fp32|fp16", help="Inputs and outputs keep their types in both.")
@@ -47,6 +59,13 @@ def read_samples(files: list[Path] | None) -> list["Feeds"]:
     return [read_arrays(file) for file in files or ()]
 
 
+def require_apart(model: Path, *outputs: Path | None) -> None:
+    from harness.errors import InputError
+
+    if any(path and path.exists() and path.samefile(model) for path in outputs):
+        raise InputError(f"That report would replace the model {model}. Choose another name.")
+
+
 def comma_separated(flags: list[str] | None) -> list[str]:
     return [name.strip() for flag in flags or () for name in flag.split(",") if name.strip()]
 
@@ -56,6 +75,7 @@ def model_settings(
     constants: Constants,
     outputs: Outputs,
     precision: str,
+    keep_fp32: KeepFp32,
     inputs: Samples,
     pins: Pins,
     dense: bool,
@@ -68,6 +88,7 @@ def model_settings(
         "constants": parse_constants(constants or ()),
         "outputs": comma_separated(outputs),
         "precision": precision,
+        "keep_fp32": keep_fp32 or [],
         "samples": read_samples(inputs),
         "pin_if": dict(flag.rpartition("=")[::2] for flag in pins or ()),
         "dense": dense,

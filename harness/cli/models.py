@@ -2,7 +2,7 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Option
@@ -12,10 +12,13 @@ from harness.cli.terminal import command
 from harness.journal import log
 from harness.printing import reports
 
+if TYPE_CHECKING:
+    from harness.report import BuildReport
+
 
 def compile(
     model: flags.Model,
-    target: Annotated[str, Option(metavar="trt|cuda|cpu", help="What to build for.")],
+    target: flags.Target,
     output: Annotated[
         Path | None, Option("--output", "-o", metavar="DIR", help="Default: build/MODEL-TARGET.")
     ] = None,
@@ -23,21 +26,19 @@ def compile(
     constants: flags.Constants = None,
     outputs: flags.Outputs = None,
     precision: flags.Precision = "fp32",
+    keep_fp32: flags.KeepFp32 = None,
     inputs: flags.Samples = None,
     pins: flags.Pins = None,
     dense: flags.Dense = False,
-    arch: Annotated[
-        str | None, Option(metavar="sm_89", help="The GPU or CPU. Default: this machine's.")
-    ] = None,
-    exclude: Annotated[
-        list[str] | None, Option(metavar="OP_OR_NODE", help="Keep it off TensorRT. Repeatable.")
-    ] = None,
+    arch: flags.Arch = None,
+    exclude: flags.Exclude = None,
     require_full: Annotated[
         bool, Option("--require-full", help="Fail if any node stays off TensorRT.")
     ] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Stop after partitioning.")] = False,
     strict: flags.Strict = False,
     dump: Annotated[Path | None, Option(metavar="DIR", help="Write each stage's graph.")] = None,
+    html: flags.Html = None,
     as_json: flags.Json = False,
     verbose: flags.Verbose = False,
 ) -> None:
@@ -45,7 +46,9 @@ def compile(
     with command(as_json, verbose) as show:
         from harness import api
 
-        settings = flags.model_settings(shapes, constants, outputs, precision, inputs, pins, dense)
+        settings = flags.model_settings(
+            shapes, constants, outputs, precision, keep_fp32, inputs, pins, dense
+        )
         report = api.compile(
             model,
             target,
@@ -58,8 +61,25 @@ def compile(
             strict=strict,
             dump=dump,
         )
+        if html:
+            _write_html(model, settings, report, html)
         reports.warn_of(report.findings)
         show(report.to_json(), lambda: reports.build(report))
+
+
+def _write_html(model: str, settings: dict[str, Any], report: "BuildReport", html: Path) -> None:
+    from harness.graph.source import locate
+    from harness.printing.html import write_report
+    from harness.profile.run import profile
+
+    flags.require_apart(path := locate(model), html)
+    first = settings | {
+        "shapes": report.shapes[0],
+        "precision": "fp32",
+        "keep_fp32": (),
+        "samples": (),
+    }
+    write_report(html, profile(path, flags.one_static_graph(first)), report)
 
 
 def simplify(
@@ -69,6 +89,7 @@ def simplify(
     constants: flags.Constants = None,
     outputs: flags.Outputs = None,
     precision: flags.Precision = "fp32",
+    keep_fp32: flags.KeepFp32 = None,
     inputs: flags.Samples = None,
     pins: flags.Pins = None,
     dense: flags.Dense = False,
@@ -81,7 +102,9 @@ def simplify(
 ) -> None:
     """Write a model's static, folded graph as plain ONNX."""
     with command(as_json, verbose) as show:
-        settings = flags.model_settings(shapes, constants, outputs, precision, inputs, pins, dense)
+        settings = flags.model_settings(
+            shapes, constants, outputs, precision, keep_fp32, inputs, pins, dense
+        )
         options = flags.one_static_graph(settings)
 
         from harness.evaluate.simplify import simplify

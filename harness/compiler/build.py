@@ -28,10 +28,8 @@ from harness.compiler.tail import report_tail, sampled_flops, write_tail
 from harness.compiler.weights import WeightFile
 from harness.graph import source
 from harness.graph.edit import all_nodes, constant_of, spec_of
-from harness.graph.passes.break_cycles import break_cycles
-from harness.graph.passes.quantisation import settle_quantisation
 from harness.graph.passes.split_tail import Tail, split_tail
-from harness.graph.prepare import prepare
+from harness.graph.prepare import prepare, prepare_for_import
 from harness.journal import Journal
 from harness.machine import PINNED, find_gpu
 from harness.options import BuildOptions, Feeds, ModelOptions, compute_capability
@@ -188,8 +186,7 @@ class _Build:
         fixed = [v for v in model.graph.inputs if v.name in self.model_options.constants]
         prepare(model, self.model_options, self.journal)
         self.constants = {str(value.name): constant_of(value) for value in fixed}
-        settle_quantisation(model, self.options.target == "trt", self.journal)
-        break_cycles(model)
+        prepare_for_import(model, self.options.target, self.journal)
         return model
 
     def _manifest(self, model: ir.Model, outputs: list[TensorSpec]) -> Manifest:

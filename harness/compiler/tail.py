@@ -41,7 +41,7 @@ def sampled_flops(tail: Tail, static: ir.Model, journal: Journal) -> int:
         inputs, outputs = (
             [getattr(x, "shape", None) for x in side] for side in (operands, results)
         )
-        products = macs_of(node["op"], inputs, outputs[0], node["attributes"].get("transA", 0))
+        products = macs_of(node["op"], inputs, outputs[0], node["attributes"])
         counts.append(2 * products or sum(math.prod(shape or ()) for shape in outputs))
 
     try:

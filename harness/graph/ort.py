@@ -34,12 +34,17 @@ def open_session(
     spin: bool = False,
     providers: Sequence[Any] = ("CPUExecutionProvider",),
     sizes: Mapping[str, int] | None = None,
+    trace_to: Path | None = None,
 ) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # Failures arrive as exceptions.
     options.intra_op_num_threads = threads
     for name, size in (sizes or {}).items():
         options.add_free_dimension_override_by_name(name, size)
+    if trace_to:
+        options.enable_profiling, options.profile_file_prefix = True, str(trace_to)
+        # Packed weights would be missing from the trace's lists of shapes.
+        options.add_session_config_entry("session.disable_prepacking", "1")
     if not spin:
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     if not optimise:

@@ -1,12 +1,14 @@
 """Results in words and tables."""
 
+from collections import Counter
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from harness.journal import Finding, log
 from harness.printing.text import say, table
 
 if TYPE_CHECKING:
+    from harness.debug import run as debug
     from harness.doctor import Diagnosis
     from harness.evaluate.results import Benchmark, Verification
     from harness.evaluate.simplify import Simplified
@@ -131,6 +133,31 @@ def benchmark(result: "Benchmark") -> None:
                 for row in times.kernels
             ),
         )
+
+
+def predictions(result: dict[str, Any], folder: object) -> None:
+    for image in result["images"]:
+        found = Counter(item["name"] for item in image["detections"])
+        listed = ", ".join(f"{name} x{count}" for name, count in found.items()) or "nothing"
+        times = (f"{step} {ms:.1f} ms" for step, ms in image["milliseconds"].items() if ms)
+        say(f"{image['path']}: {listed} ({', '.join(times)})")
+    say(f"Wrote {_count(len(result['images']), 'picture')} and predictions.json to {folder}")
+
+
+def fault(result: "debug.Diagnosis") -> None:
+    if result.stage is None:
+        say(
+            "The build matches ONNX Runtime. If other inputs show a fault, give them with --inputs."
+        )
+        return
+    say(f"Stage: {result.stage}{f' ({result.step})' if result.step else ''}")
+    say(f"First node: {result.node} ({result.op})\nFault: {result.fault}")
+    say(f"Wrote {result.model}, with {_count(len(result.nodes), 'node')}. To reproduce it:")
+    say(f"  {result.command}")
+    if result.flag:
+        say(f"Add this to `compile`, which makes the model match:\n  {result.flag}")
+    elif result.stage == "fp16":
+        say("No short list of nodes mends it. Use --precision fp32.")
 
 
 def diagnosis(result: "Diagnosis") -> None:

@@ -65,8 +65,9 @@ def test_verify_warns_of_a_reference_that_does_not_move(tmp_path):
 @no_gpu
 def test_bench_names_what_it_could_not_run(cpu_artifact, trt_artifact):
     result = cli_json("bench", cpu_artifact, trt_artifact, "--duration", "0.05", "--threads", "1")
-    assert [timing["name"] for timing in result["timings"]] == [cpu_artifact, "ONNX Runtime CPU"]
-    assert [skipped["name"] for skipped in result["skipped"]] == [
+    timed, skipped = ([item["name"] for item in result[key]] for key in ("timings", "skipped"))
+    assert timed[:2] == [cpu_artifact, "ONNX Runtime CPU"] and "OpenVINO CPU" in timed + skipped
+    assert [name for name in skipped if name != "OpenVINO CPU"] == [
         trt_artifact,
         *("ONNX Runtime CUDA", "ONNX Runtime TensorRT", "TensorRT alone"),
     ]

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.skipif(len(allowed_cpus()) < 2, reason="there is one CP
 
 
 def threads():
-    return set(os.listdir("/proc/self/task"))
+    return {path.name for path in Path("/proc/self/task").iterdir()}
 
 
 def loaded(artifact, **settings):

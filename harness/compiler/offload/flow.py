@@ -57,6 +57,7 @@ def offload(
                 f"{prefix}engines/region{index}.plan" if is_written and region.engine else None,
                 len({origin.node for origin in region.origins}),
                 sum(origin.flops for origin in region.origins),
+                list(dict.fromkeys(origin.node for origin in region.origins)),
             )
         )
     return result

@@ -15,7 +15,8 @@ _POOLS, _POOL_OPSET = {"MaxPool", "AveragePool", "LpPool"}, 22
 
 def infer_outputs(node: ir.Node, opset: int) -> None:
     """Set what can be known of the outputs. A node's subgraphs must have been inferred already."""
-    for value in node.outputs:
+    # Of a custom operator, what the file declares is all that can be known.
+    for value in node.outputs if node.domain == "" else ():
         value.shape = None
     if subgraphs(node):
         _infer_control_flow(node)

@@ -72,7 +72,7 @@ class _Splicer:
         node, body = self.node, attribute(self.node, "body")
         count, condition = constant_of(operand(node, 0)), operand(node, 1)
         starts = condition is None or bool(constant_of(condition))
-        if count is None or not starts or not _always_continues(body):
+        if count is None or not starts or not always_continues(body):
             return None
         if not _is_short(count.item(), body):
             return None
@@ -151,7 +151,7 @@ def _is_short(steps: int, body: ir.Graph) -> bool:
     return 0 < steps <= min(MOST_UNROLLED_STEPS, MOST_UNROLLED_NODES // max(len(body), 1))
 
 
-def _always_continues(body: ir.Graph) -> bool:
+def always_continues(body: ir.Graph) -> bool:
     condition = body.outputs[0]
     while (source := condition.producer()) and source.op_type == "Identity":
         condition = operands(source)[0]

@@ -3,7 +3,7 @@
 Inputs and outputs keep their types. Subgraphs are left as they are.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -23,12 +23,25 @@ _SMALLEST = float(np.finfo(np.float16).smallest_normal)
 _ONLY_FIRST_OPERAND_IS_DATA = frozenset({"Resize", "Upsample"})
 
 
-def to_fp16(model: ir.Model, samples: Sequence[Feeds], journal: Journal) -> None:
-    graph, editor = model.graph, Editor(model)
-    peaks = scan_ranges(model, samples)
+def to_fp16(
+    model: ir.Model, samples: Sequence[Feeds], journal: Journal, kept: Collection[str] = ()
+) -> None:
+    narrow(model, chosen := choose_halves(model, samples, kept, journal))
+    journal.rewrote("fp16", None, f"{len(chosen)} nodes compute in FP16.")
+
+
+def choose_halves(
+    model: ir.Model, samples: Sequence[Feeds], kept: Collection[str], journal: Journal
+) -> list[ir.Node]:
+    """`kept` names nodes or operators that stay in FP32."""
+    graph, peaks = model.graph, scan_ranges(model, samples)
     candidates = fp16_candidates(graph) - host_reasons(graph).keys()
-    chosen = [node for node in graph if node in candidates and _fits(node, peaks, journal)]
-    halves: dict[ir.Value, ir.Value] = {}
+    candidates -= {node for node in graph if node.name in kept or node.op_type in kept}
+    return [node for node in graph if node in candidates and _fits(node, peaks, journal)]
+
+
+def narrow(model: ir.Model, chosen: Sequence[ir.Node]) -> None:
+    editor, halves = Editor(model), dict[ir.Value, ir.Value]()
     for node in chosen:
         for index, value in enumerate(node.inputs):
             if value is not None and value in _float_operands(node):
@@ -39,7 +52,6 @@ def to_fp16(model: ir.Model, samples: Sequence[Feeds], journal: Journal) -> None
             if value.dtype == ir.DataType.FLOAT:
                 halves[_widen_for_consumers(value, node, editor)] = value
     common.RemoveUnusedNodesPass()(model)
-    journal.rewrote("fp16", None, f"{len(chosen)} nodes compute in FP16.")
 
 
 def _float_operands(node: ir.Node) -> list[ir.Value]:

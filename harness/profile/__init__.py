@@ -1,0 +1,1 @@
+"""What a model costs, with no compile and no TVM."""

@@ -1,0 +1,1 @@
+"""Pictures in, detections out: what surrounds a YOLO model."""

@@ -1,0 +1,110 @@
+"""Running a detector on pictures, and writing what it finds."""
+
+import itertools
+import json
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from harness.artifact import TensorSpec, staged_file
+from harness.errors import InputError
+from harness.journal import log
+from harness.options import format_shape
+from harness.runtime.session import Session
+from harness.tasks.detections import detections
+from harness.tasks.heads import candidates, class_names
+from harness.tasks.pictures import SUFFIXES, Detection, Letterbox, annotated, read_picture
+
+RESULTS = "predictions.json"
+
+
+def predict(
+    session: Session, sources: Sequence[Path], folder: Path, conf: float, iou: float, is_timed: bool
+) -> dict[str, Any]:
+    """Also writes what it returns to RESULTS. An emulated inference is not timed."""
+    if not (0 <= conf <= 1 and 0 <= iou <= 1):
+        raise InputError("--conf and --iou must lie between 0 and 1.")
+    spec, metadata, paths = (
+        _image_input(session),
+        session.artifact.manifest.metadata,
+        _files(sources),
+    )
+    names, taken = class_names(metadata), {path.resolve() for path in paths}
+    results: dict[str, Any] = {"images": [], "unreadable": []}
+    for path in paths:
+        log.info("Looking at %s", path)
+        try:
+            picture = read_picture(path)
+        except InputError as error:
+            log.warning("%s", error)
+            results["unreadable"].append({"path": str(path), "error": str(error)})
+            continue
+        marks, letterbox = [time.perf_counter()], Letterbox(picture.shape[:2], spec.shape[2:])
+        feeds = {spec.name: _as_batch(letterbox.apply(picture), spec)}
+        marks.append(time.perf_counter())
+        outputs = session.run(None, feeds)
+        marks.append(time.perf_counter())
+        found = detections(candidates(outputs, metadata), letterbox, names, conf, iou)
+        before, during, after = (np.diff([*marks, time.perf_counter()]) * 1e3).tolist()
+        with staged_file(target := _free_name(folder, path.stem, taken)) as staging:
+            staging.write_bytes(annotated(picture, found))
+        times = {
+            "preprocess": before,
+            "inference": during if is_timed else None,
+            "postprocess": after,
+        }
+        results["images"].append(
+            {"path": str(path), "annotated": str(target), "size": picture.shape[1::-1]}
+            | {"detections": list(map(_described, found)), "milliseconds": times}
+        )
+    with staged_file(folder / RESULTS) as staging:
+        staging.write_text(json.dumps(results, indent=1) + "\n")
+    return results
+
+
+def _image_input(session: Session) -> TensorSpec:
+    """Of the specialisation with the smallest batch."""
+    choices = [build.manifest.inputs for build in session.artifact.specialisations]
+    spec, *others = min(choices, key=lambda specs: specs[0].shape[:1])
+    if others or len(spec.shape) != 4 or spec.shape[1] not in (1, 3):
+        listed = ", ".join(format_shape(item.shape) for item in (spec, *others))
+        raise InputError(f"predict needs a model that takes one Nx3xHxW image, and not {listed}.")
+    return spec
+
+
+def _files(sources: Sequence[Path]) -> list[Path]:
+    paths = []
+    for source in sources:
+        inside = sorted(source.iterdir()) if source.is_dir() else None
+        found = [source] if inside is None else [p for p in inside if p.suffix.lower() in SUFFIXES]
+        if not found:
+            raise InputError(f"{source} holds no picture ({', '.join(SUFFIXES)}).")
+        paths += found
+    return paths
+
+
+def _as_batch(framed: np.ndarray, spec: TensorSpec) -> np.ndarray:
+    planes = framed.transpose(2, 0, 1)
+    if spec.shape[1] == 1:
+        planes = np.tensordot([0.299, 0.587, 0.114], planes, 1).round()
+    batch = np.zeros(spec.shape, spec.dtype)
+    batch[0] = planes if spec.dtype == "uint8" else planes / np.float32(255)
+    return batch
+
+
+def _free_name(folder: Path, stem: str, taken: set[Path]) -> Path:
+    """Never that of an input, or of another picture's result."""
+    names = (f"{stem}{f'-{n}' * (n > 1)}.predicted.jpg" for n in itertools.count(1))
+    path = next(folder / name for name in names if (folder / name).resolve() not in taken)
+    taken.add(path.resolve())
+    return path
+
+
+def _described(found: Detection) -> dict[str, Any]:
+    area = None if found.mask is None else int(found.mask.sum())
+    box = [round(edge, 2) for edge in found.box]
+    named = {"class_id": found.class_id, "name": found.name, "score": round(found.score, 5)}
+    return named | {"box": box, "mask_area": area}

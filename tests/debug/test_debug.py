@@ -1,0 +1,107 @@
+"""Faults planted in a network of over a hundred nodes."""
+
+import os
+import shlex
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import pytest
+from tvm.relax import op as R
+
+import harness
+from harness.compiler.cpu import vectors
+from harness.compiler.importer.node import CONVERTERS
+from harness.compiler.offload import entries, table  # noqa: F401
+from harness.debug.run import debug
+from harness.graph.passes import fold_constants
+from harness.options import BuildOptions, ModelOptions
+from models.network import Network
+from tests.support import cli, save
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
+
+
+def deep(folder, middle):
+    net = Network()
+    x = net.input("x", net.random.random((4, 16), np.float32))
+    for block in range(26):
+        x = net.op("Add", x, net.op("Relu", net.layer("MatMul", x, (16, 16), 0.1)))
+        if block == 9:
+            with net.scope("planted"):
+                x = middle(net, x)
+    model = net.model({"y": x})
+    assert len(model.graph.node) > 100
+    return save(model, folder)
+
+
+def diagnose(path, target="cpu", **options):
+    found = debug(path, ModelOptions(**options), BuildOptions(target), path.parent / "out", True)
+    assert found.stage is None or len(onnx.load(found.model).graph.node) <= 5
+    return found
+
+
+def with_tanh(net, x):
+    return net.op("Tanh", net.layer("MatMul", x, (16, 16), 1))
+
+
+def test_a_right_build_has_no_fault(small_model):
+    assert diagnose(small_model).stage is None
+
+
+def test_a_wrong_converter(tmp_path, monkeypatch):
+    monkeypatch.setitem(CONVERTERS, "Tanh", lambda node: R.sigmoid(node[0]))
+    found = diagnose(deep(tmp_path, with_tanh))
+    assert (found.stage, found.op, found.nodes) == ("import", "Tanh", [found.node])
+
+
+def test_a_wrong_pass(tmp_path, monkeypatch):
+    right = fold_constants._passes_input_through
+    monkeypatch.setattr(
+        fold_constants, "_passes_input_through", lambda n: n.op_type == "Tanh" or right(n)
+    )
+    found = diagnose(deep(tmp_path, with_tanh))
+    assert (found.stage, found.step, found.op) == ("pass", "fold_constants", "Tanh")
+
+
+@pytest.mark.parametrize("crashes", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_fault_that_only_a_fused_kernel_has(tmp_path, monkeypatch, crashes):
+    def wrong(x):
+        return os.kill(os.getpid(), signal.SIGKILL) if crashes else x
+
+    monkeypatch.setitem(vectors._DIRECT, "tanh", wrong)
+    found = diagnose(deep(tmp_path, with_tanh))
+    assert (found.stage, found.op, len(found.nodes)) == ("kernel", "Tanh", 3)
+
+
+@pytest.mark.slow
+def test_a_wrong_export(tmp_path, monkeypatch):
+    wrong = table.Entry(lambda graph, call: graph.node("Erf", *call.args), table.FLOATS, False)
+    monkeypatch.setitem(table.TABLE, "relax.tanh", wrong)
+    found = diagnose(deep(tmp_path, with_tanh), "trt")
+    assert (found.stage, found.op) == ("partition", "Tanh")
+
+
+def test_an_operator_that_does_not_compile(tmp_path, monkeypatch):
+    monkeypatch.delitem(CONVERTERS, "Tanh")
+    found = diagnose(deep(tmp_path, with_tanh))
+    assert (found.stage, found.op) == ("import", "Tanh") and "not implemented" in found.fault
+
+
+def test_an_fp16_overflow(tmp_path):
+    path = deep(tmp_path, lambda net, x: net.op("Sqrt", net.op("Mul", x, x)))
+    feeds = {"x": np.random.default_rng(0).random((4, 16), np.float32) * 400}
+    found = diagnose(path, precision="fp16", samples=[feeds])
+    assert (found.stage, found.op) == ("fp16", "Mul") and found.node.startswith("/planted/")
+
+    command = found.command.replace("python ", f"{sys.executable} ")
+    again = subprocess.run(command, shell=True, capture_output=True, text=True)
+    assert again.returncode == 1 and "gives inf" in again.stdout and " debug " in again.stderr
+
+    np.savez(tmp_path / "in.npz", **feeds)
+    kept = shlex.split(found.flag)[1::2]
+    assert len(kept) == 2 and all(name.startswith("/planted/") for name in kept)
+    built = harness.compile(path, "cpu", tmp_path / "kept", precision="fp16", keep_fp32=kept)
+    cli("verify", built.artifact, "--inputs", tmp_path / "in.npz", check=True)

@@ -1,0 +1,104 @@
+import json
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import harness
+from harness import InputError
+from harness.tasks.detections import detections
+from harness.tasks.heads import candidates
+from harness.tasks.pictures import Letterbox, read_picture
+from models.network import Network
+from tests.support import SHARED_MODELS, cli_json, save, shared_model
+
+# Two rivals, the same place in another class, and one below the threshold.
+CORNERS = np.float32([[8, 24, 40, 40], [9, 24, 40, 41], [8, 24, 40, 40], [50, 20, 60, 30]])
+SCORES = np.float32([[0.9, 0], [0.8, 0], [0, 0.7], [0.1, 0]])
+SIZES = np.hstack([(CORNERS[:, :2] + CORNERS[:, 2:]) / 2, CORNERS[:, 2:] - CORNERS[:, :2]])
+RAW = np.pad(np.hstack([SIZES, SCORES]).T, [(0, 0), (0, 20)])
+FINAL = np.float32([[8, 24, 40, 40, 0.9, 0], [8, 24, 40, 40, 0.7, 1], [0] * 6])
+NAMES = {"names": "{0: 'cat', 1: 'dog'}"}
+WIDE = Letterbox((64, 128), (64, 64))
+
+
+@pytest.mark.parametrize(
+    "outputs",
+    [
+        [RAW],
+        [FINAL],
+        [CORNERS, SCORES],
+        [np.int64([2]), FINAL[:, :4], FINAL[:, 4] + np.float32([0, 0, 1]), FINAL[:, 5]],
+    ],
+)
+@pytest.mark.parametrize("metadata", [NAMES, {}])
+def test_each_head(outputs, metadata):
+    found = detections(
+        candidates([x[None] for x in outputs], metadata), WIDE, {"0": "cat"}, 0.25, 0.7
+    )
+    assert [(d.name, round(d.score, 3), d.box) for d in found] == [
+        ("cat", 0.9, (16, 16, 80, 48)),
+        ("1", 0.7, (16, 16, 80, 48)),
+    ]
+
+
+def test_a_mask_has_the_pictures_size_and_ends_at_its_box():
+    left_half = np.where(np.arange(16) < 8, 1, -1) * np.ones((1, 1, 16, 1), np.float32)
+    outputs = [np.vstack([RAW, np.ones(24)])[None], left_half]
+    first, _ = detections(candidates(outputs, NAMES), WIDE, {}, 0.25, 0.7)
+    assert (first.corner, first.mask.shape, first.mask.sum()) == ((16, 16), (32, 64), 32 * 48)
+
+
+def test_other_models_are_refused():
+    with pytest.raises(InputError, match="1x1000 are not"):
+        candidates([np.zeros((1, 1000))], {})
+    with pytest.raises(InputError, match="task is pose"):
+        candidates([RAW[None]], {"task": "pose"})
+
+
+def test_kinds_of_picture(tmp_path):
+    grey = np.arange(24, dtype=np.uint8).reshape(4, 6) * 10
+    wanted, turned = np.dstack([grey] * 3), Image.Exif()
+    turned[0x0112] = 6
+    Image.fromarray(grey).save(tmp_path / "grey é.png")
+    Image.fromarray(np.dstack([wanted, grey])).save(tmp_path / "alpha.png")
+    Image.fromarray(grey.astype(np.uint16) * 257).save(tmp_path / "deep.png")
+    Image.fromarray(np.rot90(wanted)).save(tmp_path / "turned.jpg", exif=turned, quality=100)
+    for path in tmp_path.iterdir():
+        np.testing.assert_allclose(read_picture(path), wanted, atol=2 * (path.suffix == ".jpg"))
+
+
+def test_an_unreadable_picture_is_named_and_the_rest_go_on(tmp_path):
+    net = Network()
+    red = net.op(
+        "Slice", net.input("images", np.ones((1, 3, 64, 64), np.float32)), [0, 32], [1, 33], [1, 2]
+    )
+    gate = net.op("Round", net.op("ReduceMean", red, keepdims=0))
+    model = save(net.model({"output0": net.op("Mul", gate, RAW[None])}, NAMES), tmp_path)
+    (pictures := tmp_path / "pictures").mkdir()
+    Image.new("RGB", (128, 64), "red").save(pictures / "b.png")
+    Image.new("RGB", (128, 64), "blue").save(pictures / "b.bmp")
+    (pictures / "a.jpg").write_text("nothing")
+    built = harness.compile(model, "cpu", tmp_path / "built").artifact
+    result = cli_json("predict", built, pictures, "-o", tmp_path / "out", status=2)
+    assert [[d["name"] for d in image["detections"]] for image in result["images"]] == [
+        [],
+        ["cat", "dog"],
+    ]
+    assert "a.jpg" in result["unreadable"][0]["error"]
+    assert len(list((tmp_path / "out").glob("*.jpg"))) == 2
+    assert json.loads((tmp_path / "out" / "predictions.json").read_text()) == result
+
+
+@pytest.mark.slow
+def test_the_reference_picture(tmp_path):
+    built = harness.compile(shared_model("yolo11n-seg", tmp_path), "cpu", tmp_path / "built")
+    folder = SHARED_MODELS.parent / "predict"
+    wanted = json.loads((folder / "coffee.json").read_text())
+    flags = ["--conf", wanted["conf"], "--iou", wanted["iou"], "-o", tmp_path / "out"]
+    (image,) = cli_json("predict", built.artifact, folder / "coffee.png", *flags)["images"]
+    for got, reference in zip(image["detections"], wanted["detections"], strict=True):
+        assert got["class_id"] == reference["class_id"]
+        assert got["score"] == pytest.approx(reference["score"], abs=0.01)
+        assert got["box"] == pytest.approx(reference["box"], abs=1)
+        assert abs(got["mask_area"] - reference["mask_area"]) <= 0.03 * reference["mask_area"] + 30
