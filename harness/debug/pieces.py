@@ -65,8 +65,8 @@ class Cutter:
                 graph.register_initializer(given)
         common.RemoveUnusedNodesPass()(model)
         for value in results:
-            if (array := self._values.get(str(value.name))) is not None:
-                value.dtype, value.shape = ir.Tensor(array).dtype, None
+            if (result := self._values.get(str(value.name))) is not None:
+                value.dtype, value.shape = ir.Tensor(result).dtype, None
         return Piece(model, feeds)
 
 

@@ -65,8 +65,15 @@ def _places(profile: "Profile", build: "BuildReport") -> dict[str, tuple[str, st
 
 
 def _stretches(rows: list["NodeCost"], places: dict[str, tuple[str, str]]) -> list[dict[str, Any]]:
-    stretches = []
-    for place, run in itertools.groupby(rows if places else (), lambda row: places[row.node][0]):
+    """In the order in which they run: a region's nodes together, wherever the file has them."""
+    stretches, turns, latest = [], {}, -1
+    for row in rows if places else ():
+        place = places[row.node][0]
+        is_region, number = place.startswith("TensorRT"), place.rpartition(" ")[2]
+        latest = max(latest, int(number)) if is_region else latest
+        turns[row.node] = place == "Host", int(number) if is_region else latest + 0.5
+    rows = sorted(rows, key=lambda row: turns[row.node]) if places else []
+    for place, run in itertools.groupby(rows, lambda row: places[row.node][0]):
         own = list(run)
         reasons = dict.fromkeys(places[row.node][1] for row in own)
         stretches.append(

@@ -83,7 +83,7 @@ class Bounds:
             self.sizes[str(node.name)] = None
 
     def _limit_shapes(self, node: ir.Node, before: list[Dims | None]) -> None:
-        names = [node.name, *(value.name for value in node.outputs)]
+        names = map(str, (node.name, *(value.name for value in node.outputs)))
         limit = min((self._limits[name] for name in names if name in self._limits), default=None)
         open_sizes: Dims = []
         for value, known in zip(node.outputs, before, strict=True):
@@ -151,7 +151,7 @@ class Bounds:
         for parameter in body.inputs[:skipped]:
             parameter.shape = ir.Shape([])
         for given, parameter in carried:
-            parameter.shape = given and given.shape
+            parameter.shape = given.shape if given else None
         results = body.outputs[is_loop:]
         # A shape that an iteration changes has no bound, and the others are inferred without it.
         unknown = [

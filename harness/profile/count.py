@@ -86,7 +86,12 @@ class Tally:
         self.rows.append(
             NodeCost(
                 *(str(node.name), node.op_type, _module(node), shapes[:count], shapes[count:]),
-                *(work.macs, least, work.other_flops, self._parameters(node), work.bytes, note),
+                macs=work.macs,
+                least_macs=least,
+                other_flops=work.other_flops,
+                params=self._parameters(node),
+                bytes=work.bytes,
+                note=note,
             )
         )
         bodies = [self._body(node, body, runs, is_traced) for body in subgraphs(node)]

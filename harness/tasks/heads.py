@@ -53,7 +53,8 @@ def candidates(outputs: Sequence[np.ndarray], metadata: Mapping[str, str]) -> Ca
             return Candidates(boxes, scores.max(1), scores.argmax(1), False)
     if ranks == [2, 3, 2, 2] and outputs[1].shape[2] == 4:  # YOLO-NAS with NMS inside.
         count, boxes, scores, classes = (output[0] for output in outputs)
-        return Candidates(*(x[: int(count[0])] for x in (boxes, scores, classes)), is_final=True)
+        kept = slice(int(count[0]))
+        return Candidates(boxes[kept], scores[kept], classes[kept], True)
     if sorted(ranks) in ([3], [3, 4]):
         rows, *prototypes = (output[0] for output in sorted(outputs, key=np.ndim))
         if found := _ultralytics(rows, prototypes[0] if prototypes else None, metadata):

@@ -74,8 +74,8 @@ def window_kernel(layer: Layer, cpu: Cpu) -> Kernel:
                             else:
                                 total = T.max(total, value) if is_max else total + value
                             T.buffer_store(totals, total, vectors.span(pixel * lanes))
-            for at in range(0, pixels * lanes, lanes):
-                T.buffer_store(spilled, vectors.load(totals, at), vectors.span(at))
+            for slot in range(0, pixels * lanes, lanes):
+                T.buffer_store(spilled, vectors.load(totals, slot), vectors.span(slot))
             with loop(0, T.min(width - start, pixels)) as pixel:
                 total = vectors.load(spilled, pixel * lanes)
                 if isinstance(core, Pool) and not is_max:
