@@ -7,7 +7,7 @@ NATIVE := $(shell find harness benchmarks -name '*.cc' -o -name '*.h' -o -name '
 DEMO := build/demo
 EMULATE := $(shell nvidia-smi -L >/dev/null 2>&1 || echo --emulate)
 
-.PHONY: demo test test-all lint format
+.PHONY: demo test test-all matrix lint format
 
 $(VENV)/installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -29,10 +29,14 @@ test: $(VENV)/installed
 test-all: $(VENV)/installed
 	$(PYTEST)
 
+matrix: $(VENV)/installed
+	$(HARNESS) matrix models/matrix.toml -o build/matrix --jobs 2
+
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	$(BIN)/hadolint docker/*.Dockerfile
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 

@@ -30,7 +30,7 @@ def _compiled(model: str, folder: Path, arch: str | None) -> Any:
     source: Any = _MINILM if model == "MiniLM" else model
     if model in BUILDERS:
         onnx.save(BUILDERS[model](), source := folder / "model.onnx")
-    return harness.compile(source, "cpu", folder / "built", shapes=shapes, arch=arch)
+    return harness.compile(source, "cpu", folder / "built", shapes=shapes, arch=arch, cache=False)
 
 
 def _peak_megabytes(artifact: str, is_ours: bool) -> float:

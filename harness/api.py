@@ -34,6 +34,7 @@ def compile(
     dry_run: bool = False,
     strict: bool = False,
     dump: PathLike | None = None,
+    cache: bool = True,
 ) -> BuildReport:
     """Build an ONNX model for `trt`, `cuda` or `cpu`, by default into `build/MODEL-TARGET`.
 
@@ -47,15 +48,23 @@ def compile(
     folder = None if dump is None else Path(dump)
     options = BuildOptions(target, arch, _names(exclude), require_full, dry_run, strict, folder)
 
-    from harness.graph.source import locate
+    from harness.sources import locate
 
     path = locate(model)
     suffix = "" if precision == "fp32" else f"-{precision}"
     destination = Path(output or Path("build", f"{path.stem}-{target}{suffix}"))
 
-    from harness.compiler.build import build
+    def build() -> BuildReport:
+        from harness.compiler import build
 
-    return build(path, destination, model_options, options)
+        return build.build(path, destination, model_options, options)
+
+    if dry_run or dump or not cache or os.environ.get("HARNESS_NO_CACHE") == "1":
+        return build()
+
+    from harness.cache import cached_build
+
+    return cached_build(path, destination, (model_options, options), build)
 
 
 def _names(names: Sequence[str]) -> list[str]:

@@ -142,6 +142,7 @@ class Manifest:
     guards: list[TensorSpec] = field(default_factory=list)
     rewrites: list[Finding] = field(default_factory=list)
     metadata: dict[str, str] = field(default_factory=dict)
+    data_sha256: dict[str, str] = field(default_factory=dict)
     library: str = LIBRARY
     weights: list[Weight] = field(default_factory=list)
     further: list["Manifest"] = field(default_factory=list)
@@ -226,6 +227,12 @@ class Artifact:
             if sha256(folder / name) != manifest.files.get(name):
                 raise _damaged(path, f"{name} does not match its hash")
         return cls(folder, manifest, build_record)
+
+    def has_source(self, model: Path) -> bool:
+        """Whether it was built from that file and its external data, as they are now."""
+        hashes = {model.name: self.manifest.model_sha256, **self.manifest.data_sha256}
+        files = {model.parent / name: expected for name, expected in hashes.items()}
+        return all(file.is_file() and sha256(file) == files[file] for file in files)
 
     @property
     def specialisations(self) -> list["Artifact"]:

@@ -44,7 +44,12 @@ class PreparedModel(base.BackendRep):
             if len(self._sessions) == _MOST_BUILDS:
                 self._sessions.pop(next(iter(self._sessions))).close()
             built = api.compile(
-                self._path, "cpu", self._path.with_name("built"), shapes=shapes, constants=constants
+                self._path,
+                "cpu",
+                self._path.with_name("built"),
+                shapes=shapes,
+                constants=constants,
+                cache=False,
             )
             self._sessions[key] = api.load(built)
         session = self._sessions[key]

@@ -19,6 +19,12 @@ class Finding:
     message: str
 
 
+@dataclass(frozen=True)
+class FrozenRouter(Finding):
+    experts: int
+    missing: list[int] = field(hash=False)
+
+
 @dataclass
 class Journal:
     findings: list[Finding] = field(default_factory=list)

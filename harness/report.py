@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from harness.journal import Finding
+from harness.journal import Finding, FrozenRouter
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,7 @@ class BuildReport:
     findings: list[Finding] = field(default_factory=list)
     rewrites: list[Finding] = field(default_factory=list)
     seconds: dict[str, float] = field(default_factory=dict)
+    cached: bool = False
 
     def absorb(self, other: "BuildReport") -> None:
         """Add a further specialisation. The share is the lowest, and the kernels the first's."""
@@ -65,6 +66,19 @@ class BuildReport:
     def to_json(self) -> dict[str, Any]:
         data = asdict(self)
         return data if self.kernels else {key: data[key] for key in data if key != "kernels"}
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "BuildReport":
+        report = cls(**data)
+        report.shapes = [{k: tuple(v) for k, v in shapes.items()} for shapes in data["shapes"]]
+        report.regions = [RegionReport(**region) for region in data["regions"]]
+        report.fallback = [Fallback(**item) for item in data["fallback"]]
+        report.kernels = data.get("kernels") and KernelReport(**data["kernels"])
+        report.findings, report.rewrites = (
+            [(FrozenRouter if "experts" in item else Finding)(**item) for item in data[key]]
+            for key in ("findings", "rewrites")
+        )
+        return report
 
     def __fspath__(self) -> str:
         if self.artifact is None:

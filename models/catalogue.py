@@ -5,6 +5,7 @@ from functools import partial
 
 import onnx
 
+from models import failures
 from models.classifiers import mobilenet, resnet50
 from models.yolo11 import yolo11n_seg
 
@@ -15,4 +16,11 @@ BUILDERS: dict[str, Callable[[], onnx.ModelProto]] = {
     "resnet50": resnet50,
     "mobilenet": mobilenet,
     "mobilenet-odd": partial(mobilenet, 200, 1.15),
+    "split-cycle": failures.split_cycle,
+    "range": partial(failures.anchors, onnx.TensorProto.FLOAT),
+    "float64-anchors": partial(failures.anchors, onnx.TensorProto.DOUBLE),
+    "frozen-router": failures.frozen_router,
+    "if": failures.branch,
+    "computed-topk": failures.computed_topk,
+    "deep-transformer": failures.deep_transformer,
 }

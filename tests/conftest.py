@@ -19,6 +19,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 os.environ["XDG_CACHE_HOME"] = str(ROOT / "build" / "test-cache")
+os.environ["HARNESS_NO_CACHE"] = "1"
 
 
 def pytest_runtest_setup(item):

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import numpy as np
@@ -16,8 +17,17 @@ from harness.journal import Journal
 from harness.options import ModelOptions
 
 ROOT = Path(__file__).parent.parent
-CASES = ROOT / "tests" / "cases"
 SHARED_MODELS = ROOT.parent / "shared" / "models"
+
+
+def defects(check):
+    """The models of the patch ledger that TVM fails that check on."""
+    files = sorted(ROOT.glob("patches/*/defect.toml"))
+    return [
+        f.with_name("model.onnxtxt")
+        for f in files
+        if tomllib.loads(f.read_text())["check"] == check
+    ]
 
 
 def parse(text, opset=17):

@@ -1,10 +1,11 @@
 """The command line: parsing and printing alone. Commands import their work when they run."""
 
+import sys
 from typing import Annotated
 
 import typer
 
-from harness.cli import artifacts, insight, machine, models
+from harness.cli import artifacts, insight, machine, matrix, models
 from harness.version import __version__
 
 app = typer.Typer(
@@ -23,6 +24,7 @@ for _command in (
     insight.predict,
     insight.debug,
     artifacts.bundle,
+    matrix.matrix,
     machine.doctor,
 ):
     app.command()(_command)
@@ -44,4 +46,6 @@ def _program(
 
 
 def main() -> None:
+    # tvm-ffi imports PyTorch wherever it is installed, at a cost of seconds. No command uses it.
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     app(prog_name="harness")

@@ -38,9 +38,9 @@ def profile(
             shapes, constants, outputs, precision, keep_fp32, inputs, pins, dense
         )
 
-        from harness.graph.source import locate
         from harness.options import parse_bounds
         from harness.profile.run import profile
+        from harness.sources import locate
 
         flags.require_apart(path := locate(model), csv, html)
         result = profile(path, flags.one_static_graph(settings), parse_bounds(bounds or ()), strict)
@@ -105,8 +105,8 @@ def debug(
         )
 
         from harness.debug.run import debug
-        from harness.graph.source import locate
         from harness.options import BuildOptions
+        from harness.sources import locate
 
         build = BuildOptions(target, arch, flags.comma_separated(exclude))
         result = debug(locate(model), flags.one_static_graph(settings), build, output, emulate)

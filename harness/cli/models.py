@@ -39,6 +39,7 @@ def compile(
     strict: flags.Strict = False,
     dump: Annotated[Path | None, Option(metavar="DIR", help="Write each stage's graph.")] = None,
     html: flags.Html = None,
+    no_cache: Annotated[bool, Option("--no-cache", help="Build even if nothing changed.")] = False,
     as_json: flags.Json = False,
     verbose: flags.Verbose = False,
 ) -> None:
@@ -60,6 +61,7 @@ def compile(
             dry_run=dry_run,
             strict=strict,
             dump=dump,
+            cache=not no_cache,
         )
         if html:
             _write_html(model, settings, report, html)
@@ -68,9 +70,9 @@ def compile(
 
 
 def _write_html(model: str, settings: dict[str, Any], report: "BuildReport", html: Path) -> None:
-    from harness.graph.source import locate
     from harness.printing.html import write_report
     from harness.profile.run import profile
+    from harness.sources import locate
 
     flags.require_apart(path := locate(model), html)
     first = settings | {
@@ -108,7 +110,7 @@ def simplify(
         options = flags.one_static_graph(settings)
 
         from harness.evaluate.simplify import simplify
-        from harness.graph.source import locate
+        from harness.sources import locate
 
         result = simplify(locate(model), output, options, break_cycles, strict)
         reports.warn_of(result.findings)

@@ -1,5 +1,6 @@
 """A whole build: from a user's model to an artifact."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -200,6 +201,10 @@ class _Build:
             self.versions,
             {"machine": self.cpu.machine, "features": list(self.cpu.features)},
             guards=[spec for spec in outputs if spec.name.startswith(GUARD_PREFIX)],
+            data_sha256={
+                os.path.relpath(file, self.path.parent): artifact.sha256(file)
+                for file in sorted(model.meta["files"])
+            },
             rewrites=self.journal.rewrites,
             metadata=dict(model.metadata_props),
         )

@@ -106,7 +106,7 @@ class _Search:
         return frozenset(str(node.name) for node in chosen)
 
     def _building(self, target: str) -> Trial:
-        settings: dict[str, Any] = {"target": target, "arch": self.build.arch}
+        settings: dict[str, Any] = {"target": target, "arch": self.build.arch, "cache": False}
         settings["exclude"] = self.build.exclude if target == "trt" else ()
         return partial(isolated, partial(trials.in_build, settings, self.emulate, self.halves))
 

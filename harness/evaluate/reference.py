@@ -1,6 +1,7 @@
 """The original model under ONNX Runtime, taking and giving what an artifact does."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -10,16 +11,18 @@ import numpy as np
 import onnx_ir as ir
 
 from harness.arrays import read_arrays
-from harness.artifact import Artifact, TensorSpec, sha256
+from harness.artifact import Artifact, TensorSpec
 from harness.errors import InputError
 from harness.evaluate.runner import Runner
 from harness.graph import ort, source
 from harness.graph.analysis.quantisation import output_steps
 from harness.graph.analysis.ranking import ranked_outputs
 from harness.graph.analysis.samples import sample_tensor
+from harness.graph.edit import all_nodes
 from harness.graph.passes.select_outputs import select_outputs
 from harness.journal import Journal
 from harness.options import Feeds
+from harness.sources import locate
 
 
 @dataclass(frozen=True)
@@ -39,8 +42,8 @@ class Reference:
                 f"The model behind {artifact.folder} is not at {recorded or 'any recorded path'}. "
                 "Name it with --model."
             )
-        path = source.locate(model or recorded)
-        if sha256(path) != manifest.model_sha256:
+        path = locate(model or recorded)
+        if not artifact.has_source(path):
             if model is None:
                 raise InputError(
                     f"{path} has changed since {artifact.folder} was built. Compile it again, or "
@@ -82,8 +85,15 @@ class Reference:
             cut = source.load(self.path)
             select_outputs(cut, self.outputs, Journal())
             model = cut
-        try:
+        with suppress(*ort.FAILURES):
             return ort.open_session(model, sizes=self._named_sizes(), **settings)
+        # Stale declarations or unsorted nodes can be all that it minds.
+        tidied = source.load(self.path)
+        select_outputs(tidied, self.outputs, Journal())
+        for value in (value for node in all_nodes(tidied) for value in node.outputs):
+            value.shape = value.type = None
+        try:
+            return ort.open_session(tidied, sizes=self._named_sizes(), **settings)
         except ort.FAILURES as error:
             raise InputError(f"ONNX Runtime cannot load {self.path}: {error}") from error
 

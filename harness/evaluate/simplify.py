@@ -40,7 +40,7 @@ def simplify(
     if output.exists() and output.samefile(path):
         raise InputError(f"-o would replace the model {path}. Choose another name.")
     journal, model = Journal(), source.load(path)
-    if storage.data_file(output).resolve() in model.meta["files"]:
+    if storage.data_file(output).resolve() in map(Path.resolve, model.meta["files"]):
         raise InputError(f"-o would replace the weights of {path}. Choose another name.")
     before = count_operators(model)
     fixed = [value for value in model.graph.inputs if value.name in options.constants]

@@ -1,6 +1,5 @@
-"""Finding, reading and saving ONNX files."""
+"""Reading and saving ONNX files."""
 
-import os
 from pathlib import Path
 
 import numpy as np
@@ -10,9 +9,10 @@ from google.protobuf.message import DecodeError
 from onnx_ir.passes import common
 
 from harness.artifact import staged_beside
-from harness.errors import InputError, MachineError
+from harness.errors import InputError
 from harness.graph import storage
 from harness.graph.edit import Editor, all_nodes
+from harness.graph.limits import require_bounded
 
 _LOOKALIKES = {
     b"version https://git-lfs": "a Git LFS pointer. Run `git lfs pull`",
@@ -20,31 +20,6 @@ _LOOKALIKES = {
     b"PK\x03\x04": "a zip archive, such as a PyTorch checkpoint. Export the model to ONNX first",
 }
 _OLDEST_OPSET = 7
-
-
-def locate(source: str | os.PathLike[str]) -> Path:
-    """The local file for a path or an `hf://ORG/REPO/PATH` address."""
-    if str(source).startswith("hf://"):
-        return _download(str(source))
-    path = Path(source)
-    if not path.is_file():
-        raise InputError(f"There is no model file at {path}.")
-    return path
-
-
-def _download(address: str) -> Path:
-    import huggingface_hub
-    from huggingface_hub import errors
-
-    parts = address.removeprefix("hf://").split("/", 2)
-    if len(parts) != 3 or not all(parts):
-        raise InputError(f"Cannot read '{address}'. Write it as hf://ORG/REPO/PATH.")
-    try:
-        return Path(huggingface_hub.hf_hub_download("/".join(parts[:2]), parts[2]))
-    except (errors.RepositoryNotFoundError, errors.RemoteEntryNotFoundError, ValueError) as error:
-        raise InputError(f"Cannot find {address}: {error}") from error
-    except OSError as error:
-        raise MachineError(f"Cannot download {address}: {error}") from error
 
 
 def load(path: Path) -> ir.Model:
@@ -61,6 +36,7 @@ def load(path: Path) -> ir.Model:
         guesses = (what for magic, what in _LOOKALIKES.items() if head.startswith(magic))
         guess = next(guesses, "empty, cut short or in another format. Export or download it again")
         raise InputError(f"{path} is not an ONNX model: it is {guess}.")
+    require_bounded(proto)
     try:
         model = ir.from_proto(proto)
         ir.external_data.set_base_dir(model.graph, path.parent)
@@ -71,6 +47,14 @@ def load(path: Path) -> ir.Model:
     except (ValueError, ir.serde.SerdeError, ir.passes.PassError) as error:
         raise InputError(f"{path} is not a valid ONNX model: {error.__cause__ or error}") from error
     return model
+
+
+def external_files(path: Path) -> list[Path]:
+    """None for a model that does not load, whose build will say why."""
+    try:
+        return sorted(load(path).meta["files"])
+    except InputError:
+        return []
 
 
 def _map_external_data(model: ir.Model) -> None:
@@ -86,7 +70,7 @@ def _map_external_data(model: ir.Model) -> None:
                         f"The weights of '{value.name}' are in {file}, which is missing or cut "
                         "short. Keep a model's external data beside it."
                     )
-                files.add(file.resolve())
+                files.add(file)
                 if file not in maps or tensor.dtype.bitwidth < 8:
                     # This refuses a file outside the model's folder, and unpacks narrow types.
                     data = tensor.numpy()

@@ -42,7 +42,7 @@ def build(report: "BuildReport") -> None:
     what = f"{report.target}, {report.precision}, {report.arch}"
     seconds = sum(report.seconds.values())
     say(
-        f"Built {report.artifact} ({what}) in {seconds:.1f} s"
+        f"Built {report.artifact} ({what}) in {seconds:.1f} s" + ", from the cache" * report.cached
         if report.artifact
         else f"Dry run ({what})"
     )

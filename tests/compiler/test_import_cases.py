@@ -1,14 +1,14 @@
-"""Small models that stock TVM refuses or gets wrong. The first line of each says what it holds."""
+"""Small models that stock TVM refuses or gets wrong."""
 
 import re
 
 import onnx
 import pytest
 
-from tests.support import CASES, check_build, save
+from tests.support import check_build, defects, save
 
 
-@pytest.mark.parametrize("case", sorted((CASES / "import").iterdir()), ids=lambda path: path.stem)
+@pytest.mark.parametrize("case", defects("cpu"), ids=lambda path: path.parent.name)
 def test_matches_onnxruntime(case, tmp_path):
     text = case.read_text()
     model = onnx.parser.parse_model(text)

@@ -12,11 +12,11 @@ from harness.compiler.importer import import_model
 from harness.compiler.offload.partition import partition
 from harness.graph import ort
 from models.network import Network
-from tests.support import CASES, assert_close, check_build, expected, prepared, save
+from tests.support import assert_close, check_build, defects, expected, prepared, save
 
 HOST = ("LeakyRelu", "Gather")
 RELAX_HOST = ["relax.nn.leakyrelu", "relax.take"]
-GRAPHS = sorted((CASES / "partition").glob("*.onnxtxt"))
+GRAPHS = defects("partition")
 
 
 def stage_count(model):
@@ -88,7 +88,7 @@ def wired_graphs(draw):
     return net.model({f"y{index}": tensor for index, tensor in enumerate(tensors[-3:])})
 
 
-@pytest.mark.parametrize("case", GRAPHS, ids=lambda path: path.stem)
+@pytest.mark.parametrize("case", GRAPHS, ids=lambda path: path.parent.name)
 def test_hard_graphs_build_and_match(case, tmp_path):
     model = onnx.parser.parse_model(case.read_text())
     report, _ = check_build(save(model, tmp_path), tmp_path, "trt", exclude=HOST)
@@ -118,7 +118,7 @@ def check_drop_in(model, folder):
     assert_close(actual, expected(save(model, folder), feeds))
 
 
-@pytest.mark.parametrize("case", GRAPHS, ids=lambda path: path.stem)
+@pytest.mark.parametrize("case", GRAPHS, ids=lambda path: path.parent.name)
 def test_the_drop_in_on_hard_graphs_from_the_stock_importer(case, tmp_path):
     check_drop_in(onnx.parser.parse_model(case.read_text()), tmp_path)
 

@@ -1,7 +1,10 @@
 import os
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
+import psutil
 import pytest
 
 import harness
@@ -64,3 +67,21 @@ def test_a_forked_process_can_use_its_parents_session(cpu_artifact, small_model)
         finally:
             os._exit(1)
     assert os.waitpid(child, 0)[1] == 0
+
+
+def test_ten_thousand_calls_from_four_threads(cpu_artifact, small_model):
+    session = harness.load(cpu_artifact)
+    samples = [random_feeds(session.get_inputs(), seed) for seed in range(4)]
+    answers = [session.run(None, feeds) for feeds in samples]
+    for feeds, answer in zip(samples, answers, strict=True):
+        assert_close(answer, expected(small_model, feeds))
+
+    def call(index, times):
+        results = (session.run(None, samples[index]) for _ in range(times))
+        return all(all(map(np.array_equal, result, answers[index])) for result in results)
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(call, range(4), [100] * 4))
+        before = psutil.Process().memory_info().rss
+        assert all(pool.map(call, range(4), [2500] * 4))
+        assert psutil.Process().memory_info().rss - before < 2 << 20

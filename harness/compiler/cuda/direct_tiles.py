@@ -1,7 +1,7 @@
 """The tiles that kernels/direct.cuh can use on a problem, and a model that ranks them.
 
 The model is a weighted sum of what a multiprocessor must do. It only orders candidates, and is
-never reported as a time. `python -m benchmarks.gpu fit` finds its weights from measurements.
+never reported as a time. Its weights are reasoned from the hardware, and not fitted to times.
 """
 
 import functools

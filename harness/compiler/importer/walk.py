@@ -1,6 +1,7 @@
 """The walk over an ONNX graph that builds a Relax function."""
 
 import itertools
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,6 +17,7 @@ from harness.graph import edit
 from harness.graph.analysis.cost import flops
 from harness.options import format_shape
 
+_MOST_ELEMENTS = 2**31 - 1  # Kernels index with int32.
 _TYPES = frozenset(
     "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64".split()
 )
@@ -122,6 +124,8 @@ class _Walk:
         for value in (*edit.operands(source), *filter(edit.is_used, source.outputs)):
             if not isinstance(value.type, ir.TensorType) or numpy_type(value) not in _TYPES:
                 node.refuse(f"'{value.name}' has the type {value.type}, which does not compile.")
+            if math.prod(edit.static_shape(value) or ()) > _MOST_ELEMENTS:
+                node.refuse(f"'{value.name}' has more than {_MOST_ELEMENTS:,} elements.")
         wanted = [index for index in range(len(source.outputs)) if node.wants(index)]
         if all(0 in node.out_shape(index) for index in wanted):
             return [

@@ -1,7 +1,5 @@
 """Routers of a mixture of experts that tracing has frozen on the experts that one input chose."""
 
-from dataclasses import dataclass
-
 import onnx_ir as ir
 
 from harness.graph.edit import (
@@ -14,19 +12,13 @@ from harness.graph.edit import (
     producers,
     reachable,
 )
-from harness.journal import Finding
+from harness.journal import FrozenRouter
 
 _KEEP_INDICES = frozenset(
     "Cast Concat Expand Flatten Gather Identity Reshape Slice Split Squeeze Tile "
     "Transpose Unsqueeze".split()
 )
 _LAYERS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
-
-
-@dataclass(frozen=True)
-class FrozenRouter(Finding):
-    experts: int
-    missing: list[int]
 
 
 def frozen_routers(model: ir.Model) -> list[FrozenRouter]:

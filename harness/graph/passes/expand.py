@@ -22,6 +22,7 @@ from harness.graph.edit import (
 )
 
 MOST_UNROLLED_NODES, MOST_UNROLLED_STEPS = 4096, 64
+MOST_UNROLLED_IN_ALL = 20_000  # Nested loops multiply.
 # These have functions too, but a converter of their own is faster, or exact where the body is not.
 CONVERTED = frozenset(
     "CastLike Celu Clip Elu Gelu GreaterOrEqual GroupNormalization HardSigmoid HardSwish "
@@ -74,7 +75,7 @@ class _Splicer:
         starts = condition is None or bool(constant_of(condition))
         if count is None or not starts or not always_continues(body):
             return None
-        if not _is_short(count.item(), body):
+        if not self._may_unroll(count.item(), body):
             return None
         carried, rows = [value for value in node.inputs[2:] if value], []
         for step in range(count.item()):
@@ -96,7 +97,11 @@ class _Splicer:
 
         carried, scanned, rows = inputs[:state], inputs[state:], []
         reading, shape = ways("input", len(scanned)), static_shape(scanned[0])
-        if self.opset < 11 or shape is None or not _is_short(count := shape[reading[0][0]], body):
+        if (
+            self.opset < 11
+            or shape is None
+            or not self._may_unroll(count := shape[reading[0][0]], body)
+        ):
             return None
         for step in range(count):
             items = [
@@ -111,6 +116,18 @@ class _Splicer:
         columns = zip(zip(*rows, strict=True), ways("output", len(rows[0])), strict=True)
         stacks = (self._stack(x[:: -1 if back else 1], axis) for x, (axis, back) in columns)
         return [*carried, *stacks]
+
+    def _may_unroll(self, steps: int, body: ir.Graph) -> bool:
+        size, meta = steps * max(sum(1 for _ in body.all_nodes()), 1), self.editor.model.meta
+        total = meta.get("unrolled", 0) + size
+        if (
+            0 < steps <= MOST_UNROLLED_STEPS
+            and size <= MOST_UNROLLED_NODES
+            and total <= MOST_UNROLLED_IN_ALL
+        ):
+            meta["unrolled"] = total
+            return True
+        return False
 
     def _constant(self, value: np.generic | np.ndarray) -> ir.Value:
         return self.editor.constant(f"{self.node.name}/constant", np.asarray(value))
@@ -145,10 +162,6 @@ class _Splicer:
         self.node.prepend(nodes)
         self.nodes += nodes
         return results
-
-
-def _is_short(steps: int, body: ir.Graph) -> bool:
-    return 0 < steps <= min(MOST_UNROLLED_STEPS, MOST_UNROLLED_NODES // max(len(body), 1))
 
 
 def always_continues(body: ir.Graph) -> bool:

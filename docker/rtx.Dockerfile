@@ -1,0 +1,21 @@
+FROM python:3.12.11-slim-bookworm AS build
+COPY pyproject.toml README.md LICENSE /source/
+COPY docker /source/docker
+COPY harness /source/harness
+RUN sh /source/docker/install.sh rtx /opt/harness
+
+FROM python:3.12.11-slim-bookworm
+# Builds link with g++. Debian keeps only its newest version, so that cannot be pinned.
+# hadolint ignore=DL3008
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends g++ \
+    && rm -rf /var/lib/apt/lists/* \
+    && useradd --create-home --uid 1000 harness \
+    && install -d -o harness /work /results
+COPY --from=build /opt/harness /opt/harness
+COPY models /opt/project/models
+ENV PATH=/opt/harness/bin:$PATH
+ENV NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility
+USER 1000
+WORKDIR /work
+ENTRYPOINT ["harness"]

@@ -1,0 +1,34 @@
+"""The command that runs a regression matrix."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from harness.cli import flags
+from harness.cli.terminal import command
+
+
+def matrix(
+    file: Annotated[Path, Argument(metavar="FILE", help="The matrix, in TOML.")],
+    output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="For the results.")],
+    jobs: Annotated[
+        int | None, Option(help="Cells at once. Default: 1, or all with --ray.")
+    ] = None,
+    baseline: Annotated[
+        Path | None, Option(metavar="DIR", help="Earlier results, to find regressions.")
+    ] = None,
+    ray: Annotated[str | None, Option(metavar="ADDRESS", help="Run on a Ray cluster.")] = None,
+    as_json: flags.Json = False,
+    verbose: flags.Verbose = False,
+) -> None:
+    """Compile, verify and time many models, and show what broke."""
+    with command(as_json, verbose) as show:
+        from harness.matrix.run import run_matrix
+        from harness.printing.matrix import summary, write_reports
+
+        results = run_matrix(file, output, jobs, baseline, ray)
+        write_reports(results, output)
+        show(results, lambda: summary(results, output))
+        raise typer.Exit(0 if results["passed"] else 1)

@@ -1,0 +1,1 @@
+"""Regression runs: models by targets by precisions by environments."""

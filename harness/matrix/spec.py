@@ -1,0 +1,106 @@
+"""Reading a matrix file."""
+
+import difflib
+import itertools
+import re
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import pydantic
+from pydantic import Field
+
+from harness.errors import InputError
+
+Targets = Annotated[list[Literal["trt", "cuda", "cpu"]], Field(min_length=1)]
+Precisions = Annotated[list[Literal["fp32", "fp16"]], Field(min_length=1)]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+DEFAULT_ENVIRONMENT = "default"
+
+
+class _Table(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(extra="forbid", strict=True)
+
+
+class Environment(_Table):
+    """With no `python`, the one that runs the cell."""
+
+    python: str | None = None
+    env: dict[str, str] = {}
+
+
+class Model(_Table):
+    """`expect_fail` is true, or lists cells by any of their parts: "trt", "cuda/fp16"."""
+
+    source: str
+    sha256: Annotated[str, Field(pattern="^[0-9a-fA-F]{64}$")] | None = None
+    targets: Targets | None = None
+    precisions: Precisions | None = None
+    shapes: dict[str, list[int]] = {}
+    constants: dict[str, Any] = {}
+    outputs: list[str] = []
+    pin_if: dict[str, Literal["then", "else"]] = {}
+    dense: bool = False
+    keep_fp32: list[str] = []
+    exclude: list[str] = []
+    inputs: str | None = None
+    expect_fail: bool | list[str] = False
+
+
+class Matrix(_Table):
+    targets: Targets
+    precisions: Precisions = ["fp32"]
+    timeout: Positive = 1800
+    memory_gb: Positive = 16
+    duration: Positive = 3
+    threads: Annotated[int, Field(gt=0)] | None = None
+    stock: bool = False
+    models: Annotated[dict[str, Model], Field(min_length=1)]
+    environments: Annotated[dict[str, Environment], Field(min_length=1)] = {
+        DEFAULT_ENVIRONMENT: Environment()
+    }
+
+    def cells(self, name: str) -> list[tuple[str, str, str]]:
+        """A model's targets, precisions and environments."""
+        model = self.models[name]
+        axes = model.targets or self.targets, model.precisions or self.precisions, self.environments
+        return list(dict.fromkeys(itertools.product(*axes)))
+
+
+def read_matrix(path: Path) -> Matrix:
+    try:
+        matrix = Matrix.model_validate(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8, as TOML must be. Save it as that.") from error
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path} is not valid TOML: {error}") from error
+    except pydantic.ValidationError as error:
+        faults = sorted(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
+        raise InputError(f"{path}: {_explained(faults[0])}") from error
+    for name, model in matrix.models.items():
+        known = {part for cell in matrix.cells(name) for part in cell}
+        for pattern in model.expect_fail if isinstance(model.expect_fail, list) else ():
+            for part in set(pattern.split("/")) - known:
+                raise InputError(
+                    f"{path}: models.{name}.expect_fail has '{part}'. {_nearest(part, known)}"
+                )
+    return matrix
+
+
+def _explained(fault: Any) -> str:
+    place = fault["loc"]
+    key = ".".join(map(str, place))
+    if fault["type"] == "extra_forbidden":
+        table = Matrix if len(place) == 1 else Model if place[0] == "models" else Environment
+        return f"there is no key '{key}'. {_nearest(place[-1], table.model_fields)}"
+    if fault["type"] == "literal_error":
+        choices = re.findall(r"'(\w+)'", fault["msg"])
+        return f"'{key}' cannot be {fault['input']!r}. {_nearest(str(fault['input']), choices)}"
+    return f"'{key}': {fault['msg']}."
+
+
+def _nearest(word: str, choices: Any) -> str:
+    (nearest,) = difflib.get_close_matches(word.lower(), list(choices), 1, 0)
+    return f"The nearest is '{nearest}', of: {', '.join(sorted(choices))}."

@@ -1,0 +1,1 @@
+"""The ledger of TVM's defects that harness patches around."""
