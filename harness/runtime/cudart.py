@@ -68,7 +68,8 @@ class Cudart:
     def capture_frontier(self, stream: int) -> list[int] | None:
         """The graph's nodes that the stream's next work will follow; None outside a capture."""
         status, nodes, count = c_int(), ctypes.POINTER(c_void_p)(), c_size_t()
-        results = byref(status), None, None, byref(nodes), None, byref(count)
+        # Without a place for the edges' data, CUDA refuses to answer where there is any.
+        results = byref(status), None, None, byref(nodes), byref(c_void_p()), byref(count)
         self.call("StreamGetCaptureInfo", stream, *results)
         return [nodes[n] for n in range(count.value)] if status.value == _CAPTURING else None
 

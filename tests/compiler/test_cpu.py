@@ -132,3 +132,12 @@ def test_aarch64(tmp_path):
         settings = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(ROOT)}}
         subprocess.run([*python.split(), "-c", script], check=True, **settings)
         assert_close(list(np.load(tmp_path / "got.npz").values()), expected(path, feeds))
+
+
+def test_a_long_chain_of_functions_compiles(tmp_path):
+    net = Network()
+    x = net.input("x", net.random.random((3, 20), np.float32))
+    ends = {"alone": x, "fused": net.layer("MatMul", x, (20, 20))}
+    for op in ("Tanh", "Exp", "Erf", "Sigmoid") * 3:
+        ends = {name: net.op(op, end) for name, end in ends.items()}
+    check_build(save(net.model(ends), tmp_path), tmp_path, "cpu")

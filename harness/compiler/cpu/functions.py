@@ -27,9 +27,11 @@ class _Formula:
         self.statements = statements
 
     def let(self, value: Any) -> Any:
-        variable = tirx.Var("part", value.ty)
-        self.statements.append(tirx.Bind(variable, value))
-        return variable
+        """In a buffer, which LLVM makes a register. TVM would inline a bound name at each use,
+        and take for ever over a function of a function."""
+        slot = tirx.decl_buffer((1,), str(value.ty.dtype), "part")
+        self.statements += [tirx.AllocBuffer(slot), tirx.BufferStore(slot, value, [0])]
+        return tirx.BufferLoad(slot, [0])
 
     def number(self, value: float, dtype: str = "float32") -> Any:
         scalar = tirx.const(value, dtype)
