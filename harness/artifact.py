@@ -1,6 +1,7 @@
 """The artifact on disk: its manifest, its build record, and writing it whole or not at all."""
 
 import ctypes
+import fcntl
 import hashlib
 import json
 import math
@@ -8,7 +9,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -285,16 +286,19 @@ def staged_folder(
 ) -> Iterator[Path]:
     """Give an empty folder, which takes the place of `destination` if the block succeeds."""
     destination = destination.resolve()
-    check(destination)
     staging = _sibling(destination)
     try:
         with _explaining_write_errors(destination):
+            if destination.exists():
+                with _alone_in(destination.parent):
+                    check(destination)
             staging.mkdir(parents=True)
             yield staging
             for path in staging.rglob("*"):
                 _flush(path)
-            check(destination)
-            _swap_in(staging, destination)
+            with _alone_in(destination.parent):
+                check(destination)
+                _swap_in(staging, destination)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
 
@@ -326,6 +330,18 @@ def staged_beside(destination: Path) -> Iterator[Path]:
                 path.replace(destination.with_name(path.name))
         finally:
             shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def _alone_in(folder: Path) -> Iterator[None]:
+    """Another build must not swap a destination while this one looks through it."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with suppress(OSError):  # Some network file systems have no locks.
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
 
 
 def _sibling(path: Path) -> Path:

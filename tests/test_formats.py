@@ -14,7 +14,9 @@ KEPT = Path(__file__).with_name("formats")
 
 def is_within(kept, now):
     if isinstance(kept, dict):
-        return all(is_within(value, now[key]) for key, value in kept.items() if key != "format_version")
+        return all(
+            is_within(value, now[key]) for key, value in kept.items() if key != "format_version"
+        )
     if isinstance(kept, list):
         return len(kept) == len(now) and all(map(is_within, kept, now))
     return kept == now

@@ -18,7 +18,9 @@ def test_installed_away_from_the_checkout(how, small_model, tmp_path):
     variables = os.environ | {"PYTHONPATH": str(site), "XDG_CACHE_HOME": str(tmp_path / "cache")}
 
     def python(*words):
-        return subprocess.check_output([sys.executable, *words], cwd=tmp_path, env=variables, text=True)
+        return subprocess.check_output(
+            [sys.executable, *words], cwd=tmp_path, env=variables, text=True
+        )
 
     assert python("-c", "import harness; print(harness.__file__)").startswith(str(site))
     for flags in (["--target=cpu"], ["--target=trt", "--exclude=Conv", "--html=report.html"]):

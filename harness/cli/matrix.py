@@ -1,5 +1,7 @@
 """The command that runs a regression matrix."""
 
+import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated
 
@@ -28,7 +30,8 @@ def matrix(
         from harness.matrix.run import run_matrix
         from harness.printing.matrix import summary, write_reports
 
-        results = run_matrix(file, output, jobs, baseline, ray)
+        with redirect_stdout(sys.stderr):  # Ray prints its own news.
+            results = run_matrix(file, output, jobs, baseline, ray)
         write_reports(results, output)
         show(results, lambda: summary(results, output))
         raise typer.Exit(0 if results["passed"] else 1)

@@ -34,11 +34,29 @@ def _partition(module: Any, model: onnx.ModelProto, shapes: Any) -> tuple[str, s
         from tvm.relax.backend.contrib.tensorrt import partition_for_tensorrt
     except ImportError:
         return "untested", "this TVM has no partition_for_tensorrt"
-    module = partition_for_tensorrt(module)
+    before, module = _weights(module), partition_for_tensorrt(module)
+    if before - _weights(module):
+        return "wrong", "partitioning loses weights"
     if relax.analysis.well_formed(module) is False:
         return "fails", "partition: the result is not well-formed"
     count = sum(bool(f.attrs and "Codegen" in f.attrs) for f in module.functions.values())
     return "works", f"{count} region{'s' * (count != 1)}"
+
+
+def _weights(module: Any) -> set[bytes]:
+    from tvm import relax
+
+    found: set[bytes] = set()
+
+    def visit(expr: Any) -> None:
+        data = getattr(expr, "data", getattr(expr, "value", None))
+        if hasattr(data, "numpy") and data.numpy().ndim == 4:
+            found.add(data.numpy().tobytes())
+
+    for function in module.functions.values():
+        if isinstance(function, relax.Function):
+            relax.analysis.post_order_visit(function, visit)
+    return found
 
 
 def _on_the_cpu(module: Any, model: onnx.ModelProto, shapes: Any) -> tuple[str, str]:

@@ -63,7 +63,14 @@ def _map_external_data(model: ir.Model) -> None:
     for graph in model.graphs():
         for value in graph.initializers.values():
             tensor = value.const_value
-            if isinstance(tensor, ir.ExternalTensor):
+            if isinstance(tensor, ir.serde.TensorProtoTensor):
+                try:
+                    tensor.numpy()
+                except (ValueError, TypeError) as error:
+                    raise InputError(
+                        f"The weights of '{value.name}' are damaged: {error}."
+                    ) from error
+            elif isinstance(tensor, ir.ExternalTensor):
                 file, end = Path(tensor.path), (tensor.offset or 0) + tensor.nbytes
                 if not file.is_file() or file.stat().st_size < end:
                     raise InputError(

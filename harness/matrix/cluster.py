@@ -1,6 +1,7 @@
 """Running cells on a Ray cluster. Files travel through its object store."""
 
 import os
+import socket
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -11,7 +12,7 @@ from harness.errors import MachineError
 from harness.matrix.cell import Job, run_cell
 from harness.matrix.results import Cell
 
-_RETRIES = 3
+_RETRIES, _PATIENCE_SECONDS = 3, 10
 
 
 def run_on_ray(jobs: Sequence[Job], address: str, most: int | None) -> Iterator[tuple[Cell, str]]:
@@ -21,8 +22,11 @@ def run_on_ray(jobs: Sequence[Job], address: str, most: int | None) -> Iterator[
     except ImportError as error:
         raise MachineError("--ray needs Ray. Run: pip install 'relax-harness[ray]'") from error
     try:
+        host, _, port = address.rpartition("/")[2].rpartition(":")
+        if port.isdecimal():  # Ray itself would go on trying for many minutes.
+            socket.create_connection((host.strip("[]"), int(port)), _PATIENCE_SECONDS).close()
         ray.init(address, log_to_driver=False, logging_level="ERROR")
-    except (ConnectionError, ValueError, RuntimeError) as error:
+    except (OSError, OverflowError, ValueError, RuntimeError) as error:
         raise MachineError(f"Cannot reach a Ray cluster at {address}: {error}") from error
     try:
         has_gpus, task = ray.cluster_resources().get("GPU", 0) >= 1, ray.remote(_with_files)

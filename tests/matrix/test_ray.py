@@ -16,7 +16,8 @@ from models.network import Network
 def cluster(monkeypatch):
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
     utilities = pytest.importorskip("ray.cluster_utils")
-    node = {"num_cpus": 1, "object_store_memory": 100 << 20, "node_ip_address": "127.0.0.1"}
+    # Ray would turn 127.0.0.1 into the address that the network sees.
+    node = {"num_cpus": 1, "object_store_memory": 100 << 20, "node_ip_address": "127.0.0.2"}
     started = utilities.Cluster(True, head_node_args=node | {"include_dashboard": False})
     yield started, started.add_node(**node)
     started.shutdown()
@@ -39,12 +40,13 @@ def test_a_node_that_dies_part_way_loses_no_cell(cluster, tmp_path):
     onnx.save(model, tmp_path / "m.onnx", save_as_external_data=True, location="m.data")
     text = 'targets = ["cpu", "trt"]\nduration = 0.01\nmodels.m.source = "m.onnx"'
     (tmp_path / "matrix.toml").write_text(text)
+    deadline = time.monotonic() + 120
     words = ["matrix", tmp_path / "matrix.toml", "-o", tmp_path / "out", "--ray", started.address]
     with subprocess.Popen(
         [sys.executable, "-m", "harness", *words, "--json"], stdout=subprocess.PIPE
     ) as run:
         while not is_compiling(doomed):
-            assert run.poll() is None
+            assert run.poll() is None and time.monotonic() < deadline
             time.sleep(0.05)
         # The workers have their own copies by now, and need no disk of ours.
         (tmp_path / "m.data").unlink()
