@@ -49,7 +49,7 @@ def _weights(module: Any) -> set[bytes]:
     found: set[bytes] = set()
 
     def visit(expr: Any) -> None:
-        data = getattr(expr, "data", getattr(expr, "value", None))
+        data: Any = getattr(expr, "data", getattr(expr, "value", None))
         if hasattr(data, "numpy") and data.numpy().ndim == 4:
             found.add(data.numpy().tobytes())
 
