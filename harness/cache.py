@@ -14,12 +14,13 @@ from typing import Any
 
 import numpy as np
 
-from harness.artifact import BUILD_RECORD, Artifact, sha256, staged_folder
+from harness.artifact import BUILD_RECORD, Artifact, require_replaceable, sha256
 from harness.errors import HarnessError
 from harness.journal import log
 from harness.machine import PINNED, cache_folder, cpu_features, find_gpu, installed_version
 from harness.options import BuildOptions, ModelOptions
 from harness.report import BuildReport
+from harness.staging import staged_folder
 
 _MOST_BYTES = 4 << 30
 _PACKAGES = (
@@ -78,7 +79,7 @@ def cached_build(
     if found := _usable(entry, path):
         artifact, report = found
         log.info("Copying an unchanged build from the cache")
-        with staged_folder(output) as folder:
+        with staged_folder(output, require_replaceable) as folder:
             shutil.copytree(artifact.folder, folder, dirs_exist_ok=True)
             artifact.build_record["source"]["path"] = str(path.resolve())
             (folder / BUILD_RECORD).write_text(json.dumps(artifact.build_record, indent=2) + "\n")

@@ -8,10 +8,11 @@ import urllib.request
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from harness.artifact import sha256, staged_file
+from harness.artifact import sha256
 from harness.errors import InputError, MachineError
 from harness.journal import log
 from harness.machine import cache_folder
+from harness.staging import staged_file
 
 _PATIENCE_SECONDS = 60
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import typer
 
-from harness.artifact import staged_file
+from harness.staging import staged_file
 from models.catalogue import BUILDERS
 
 

@@ -6,7 +6,8 @@ import pytest
 
 import harness
 from harness import InputError, MachineError
-from harness.artifact import Artifact, staged_folder
+from harness.artifact import Artifact, require_replaceable
+from harness.staging import staged_folder
 
 
 @pytest.fixture
@@ -51,7 +52,10 @@ def test_missing_cpu_features_are_an_error_not_a_crash(copy):
 
 
 def test_a_failed_write_keeps_the_old_artifact(copy):
-    with pytest.raises(MachineError, match="No space"), staged_folder(copy) as folder:
+    with (
+        pytest.raises(MachineError, match="No space"),
+        staged_folder(copy, require_replaceable) as folder,
+    ):
         (folder / "model.so").write_text("half")
         raise OSError(28, "No space left on device")
     assert Artifact.open(copy).manifest.target == "cpu"

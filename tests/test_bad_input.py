@@ -15,11 +15,12 @@ from onnx import helper
 import harness
 from harness import InputError
 from harness.arrays import read_arrays
-from harness.artifact import Artifact, staged_folder
+from harness.artifact import Artifact, require_replaceable
 from harness.evaluate.reference import Reference
 from harness.evaluate.runner import Runner
 from harness.evaluate.tolerance import Tolerance
 from harness.evaluate.verify import verify
+from harness.staging import staged_folder
 from tests.support import parse, prepared, save
 
 HEAD = "g (float[2] x) => (float[2] y)"
@@ -117,8 +118,8 @@ def test_an_untidy_model_just_works(tmp_path):
 def test_a_kill_leaves_the_old_artifact(small_model, tmp_path):
     harness.compile(small_model, "cpu", out := tmp_path / "out")
     script = (
-        "import os, pathlib, sys; from harness.artifact import staged_folder\n"
-        "with staged_folder(pathlib.Path(sys.argv[1])) as folder:\n"
+        "import os, pathlib, sys; from harness.staging import staged_folder\n"
+        "with staged_folder(pathlib.Path(sys.argv[1]), print) as folder:\n"
         "    (folder / 'model.so').write_text('half'); os.kill(os.getpid(), 9)"
     )
     assert subprocess.run([sys.executable, "-c", script, out]).returncode == -signal.SIGKILL
@@ -127,7 +128,7 @@ def test_a_kill_leaves_the_old_artifact(small_model, tmp_path):
 
 def test_two_builds_at_once_leave_one_whole(cpu_artifact, trt_artifact, tmp_path):
     def write(source):
-        with staged_folder(tmp_path / "out") as folder:
+        with staged_folder(tmp_path / "out", require_replaceable) as folder:
             subprocess.run(["cp", "-r", f"{source}/.", folder], check=True)
 
     with ThreadPoolExecutor(2) as pool:

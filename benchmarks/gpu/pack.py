@@ -15,7 +15,7 @@ import harness
 from benchmarks.gpu.cases import write_cases
 from benchmarks.gpu.probes import probe, seeded_feeds
 from harness.arrays import write_arrays
-from harness.artifact import Artifact, staged_folder
+from harness.artifact import Artifact
 from harness.bundle import contents
 from harness.bundle.libraries import install_runtime
 from harness.compiler.cuda.gpus import overlaps_kernels
@@ -23,6 +23,7 @@ from harness.evaluate.peers import static_model
 from harness.evaluate.reference import Reference
 from harness.evaluate.tolerance import Tolerance
 from harness.options import compute_capability
+from harness.staging import staged_folder
 from models.yolo11 import yolo11n_seg
 
 _RUNS_THERE = ("__init__", "measure", "kernels", "probes", "torch_peer")

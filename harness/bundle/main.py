@@ -10,7 +10,6 @@ from typing import Any
 
 from harness.api import load
 from harness.arrays import read_arrays, write_arrays
-from harness.artifact import staged_file
 from harness.bundle import contents
 from harness.errors import CheckError, HarnessError, InputError
 from harness.evaluate.compare import compare
@@ -22,6 +21,7 @@ from harness.machine import cpu_name, find_gpu, usable_threads
 from harness.printing import reports
 from harness.printing.text import printable, say
 from harness.runtime.session import Session
+from harness.staging import staged_file
 
 Outcome = tuple[dict[str, Any], Callable[[], None]]
 

@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from harness.arrays import write_arrays
-from harness.artifact import BUILD_RECORD, MANIFEST, Artifact, staged_folder
+from harness.artifact import BUILD_RECORD, MANIFEST, Artifact
 from harness.bundle import contents
 from harness.bundle.libraries import install_runtime
 from harness.errors import InputError
 from harness.evaluate.reference import Reference
 from harness.options import Feeds
 from harness.runtime.feeds import ordered_inputs, specialisation_for
+from harness.staging import staged_folder
 
 
 def write_bundle(

@@ -27,8 +27,8 @@ def run(
     with command(as_json, verbose) as show:
         from harness import api
         from harness.arrays import read_arrays, write_arrays
-        from harness.artifact import staged_file
         from harness.errors import InputError
+        from harness.staging import staged_file
 
         feeds = read_arrays(inputs)
         if output.exists() and output.samefile(inputs):

@@ -35,6 +35,7 @@ from harness.journal import Journal
 from harness.machine import PINNED, find_gpu
 from harness.options import BuildOptions, Feeds, ModelOptions, compute_capability
 from harness.report import BuildReport, KernelReport
+from harness.staging import staged_file, staged_folder
 from harness.trt.library import TensorRt, find_tensorrt
 from harness.version import __version__
 
@@ -54,7 +55,7 @@ def build(
         for each in builds:
             each.translate()
         return _report(builds)
-    with artifact.staged_folder(output) as folder:
+    with staged_folder(output, artifact.require_replaceable) as folder:
         weights = WeightFile(folder)
         manifest, *further = (each.write(folder, weights) for each in builds)
         manifest.further = further
@@ -230,5 +231,5 @@ class _Build:
         if isinstance(subject, ir.Model):
             source.save(subject, stem.with_suffix(".onnx"))
         else:
-            with artifact.staged_file(stem.with_suffix(".py")) as file:
+            with staged_file(stem.with_suffix(".py")) as file:
                 file.write_text(subject.script())

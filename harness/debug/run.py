@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from harness.arrays import write_arrays
-from harness.artifact import staged_file
 from harness.debug import trials
 from harness.debug.pieces import Cutter, Piece
 from harness.debug.reduce import reduce
@@ -23,6 +22,7 @@ from harness.graph.passes.to_fp16 import choose_halves
 from harness.graph.prepare import drop_guards, prepare
 from harness.journal import Journal, log
 from harness.options import BuildOptions, Feeds, ModelOptions
+from harness.staging import staged_file
 
 _MOST_KEPT_IN_FP32 = 64
 _PIECE, _REFERENCE, _INPUTS = "piece.onnx", "piece-fp32.onnx", "piece-inputs.npz"

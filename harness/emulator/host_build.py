@@ -7,10 +7,10 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
-from harness.artifact import staged_file
 from harness.errors import EmulationError, MachineError
 from harness.journal import log
 from harness.machine import cache_folder, cpu_features
+from harness.staging import staged_file
 from harness.toolchain import cuda_include_folder, cxx
 
 _NATIVE = Path(__file__).parent / "native"

@@ -32,6 +32,7 @@ class Reference:
     outputs: Sequence[str]
     constants: Feeds = field(default_factory=dict)
     warnings: Sequence[str] = ()
+    may_tidy: bool = True
 
     @classmethod
     def of(cls, artifact: Artifact, model: str | None = None) -> "Reference":
@@ -85,17 +86,21 @@ class Reference:
             cut = source.load(self.path)
             select_outputs(cut, self.outputs, Journal())
             model = cut
-        with suppress(*ort.FAILURES):
-            return ort.open_session(model, sizes=self._named_sizes(), **settings)
-        # Stale declarations or unsorted nodes can be all that it minds.
-        tidied = source.load(self.path)
-        select_outputs(tidied, self.outputs, Journal())
-        for value in (value for node in all_nodes(tidied) for value in node.outputs):
-            value.shape = value.type = None
         try:
-            return ort.open_session(tidied, sizes=self._named_sizes(), **settings)
+            return ort.open_session(model, sizes=self._named_sizes(), **settings)
         except ort.FAILURES as error:
+            if self.may_tidy:
+                with suppress(*ort.FAILURES):
+                    return ort.open_session(self._tidied(), sizes=self._named_sizes(), **settings)
             raise InputError(f"ONNX Runtime cannot load {self.path}: {error}") from error
+
+    def _tidied(self) -> ir.Model:
+        """Stale declarations or unsorted nodes can be all that ONNX Runtime minds."""
+        model = source.load(self.path)
+        select_outputs(model, self.outputs, Journal())
+        for value in (value for node in all_nodes(model) for value in node.outputs):
+            value.shape = value.type = None
+        return model
 
     def runner(self, name: str = "ONNX Runtime", session: Any = None) -> Runner:
         # Its integer kernels round otherwise than the model says, and may saturate.

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness.artifact import TensorSpec, staged_beside
+from harness.artifact import TensorSpec
 from harness.errors import InputError
 from harness.evaluate.reference import Reference
 from harness.evaluate.results import Verification
@@ -16,6 +16,7 @@ from harness.graph.passes.break_cycles import break_cycles
 from harness.graph.prepare import count_operators, drop_guards, prepare
 from harness.journal import Finding, Journal
 from harness.options import ModelOptions
+from harness.staging import staged_beside
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,8 @@ def simplify(
     try:
         with staged_beside(output) as staging:
             storage.write(model, staging)
-            result = Reference(staging, inputs, outputs).runner("the simplified model")
+            simplified = Reference(staging, inputs, outputs, may_tidy=False)
+            result = simplified.runner("the simplified model")
             try:
                 original.open(optimise=False)
             except InputError as error:

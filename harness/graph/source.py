@@ -8,11 +8,11 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 from onnx_ir.passes import common
 
-from harness.artifact import staged_beside
 from harness.errors import InputError
 from harness.graph import storage
 from harness.graph.edit import Editor, all_nodes
 from harness.graph.limits import require_bounded
+from harness.staging import staged_beside
 
 _LOOKALIKES = {
     b"version https://git-lfs": "a Git LFS pointer. Run `git lfs pull`",

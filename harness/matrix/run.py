@@ -11,7 +11,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from harness.artifact import sha256, staged_file
+from harness.artifact import sha256
 from harness.cache import digest
 from harness.errors import HarnessError, InputError
 from harness.graph.source import external_files
@@ -22,6 +22,7 @@ from harness.matrix.cluster import run_on_ray
 from harness.matrix.results import FORMAT_VERSION, RESULTS, Cell, read_results, regressions
 from harness.matrix.spec import Matrix, Model, read_matrix
 from harness.sources import download, locate
+from harness.staging import staged_file
 
 _BUILDER, _CELLS = "builder:", "cells"
 

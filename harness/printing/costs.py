@@ -60,7 +60,7 @@ def _groups(title: str, groups: Sequence["GroupCost"]) -> None:
 
 def write_csv(profile: "Profile", path: Path) -> None:
     """A count with no bound is an empty cell, and `note` says so."""
-    from harness.artifact import staged_file
+    from harness.staging import staged_file
 
     with staged_file(path) as staging, staging.open("w", newline="", encoding="utf-8") as file:
         rows = ([_cell(getattr(row, key)) for key in _COLUMNS] for row in profile.nodes)

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import jinja2
 
-from harness.artifact import staged_file
 from harness.printing.costs import amount, macs_in_words
 from harness.printing.text import printable
+from harness.staging import staged_file
 
 if TYPE_CHECKING:
     from harness.profile.results import NodeCost, Profile

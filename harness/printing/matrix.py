@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
-from harness.artifact import staged_file
 from harness.printing.html import write_page
 from harness.printing.text import printable, say, table
+from harness.staging import staged_file
 
 Results = dict[str, Any]
 _NAME = ("model", "target", "precision", "environment")

@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from harness.artifact import TensorSpec, staged_file
+from harness.artifact import TensorSpec
 from harness.errors import InputError
 from harness.journal import log
 from harness.options import format_shape
 from harness.runtime.session import Session
+from harness.staging import staged_file
 from harness.tasks.detections import detections
 from harness.tasks.heads import candidates, class_names
 from harness.tasks.pictures import SUFFIXES, Detection, Letterbox, annotated, read_picture

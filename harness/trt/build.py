@@ -6,9 +6,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from harness.artifact import TensorSpec, staged_file
+from harness.artifact import TensorSpec
 from harness.errors import InputError, MachineError
 from harness.machine import cache_folder, find_gpu
+from harness.staging import staged_file
 from harness.trt.library import TensorRt, numpy_type
 
 _MACHINE_FAULTS = ("out of memory", "outofmemory", "cuda initialization", "cuda driver")

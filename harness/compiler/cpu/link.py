@@ -8,10 +8,10 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
-from harness.artifact import staged_file
 from harness.compiler.cpu.target import Cpu
 from harness.errors import MachineError
 from harness.machine import cache_folder
+from harness.staging import staged_file
 from harness.toolchain import cxx
 
 _THREADS = Path(__file__).with_name("threads.cc")

@@ -5,10 +5,10 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from harness.artifact import staged_file
 from harness.compiler.cuda.problem import Problem, Tile
 from harness.compiler.cuda.tiles import is_usable, ranked_tiles
 from harness.errors import InputError
+from harness.staging import staged_file
 
 SHIPPED = Path(__file__).parent / "tuned"
 _FORMAT_VERSION = 1

@@ -1,0 +1,121 @@
+"""Writing a file or a folder whole, or not at all."""
+
+import ctypes
+import fcntl
+import os
+import shutil
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from harness.errors import InputError, MachineError
+
+
+@contextmanager
+def staged_folder(destination: Path, check: Callable[[Path], None]) -> Iterator[Path]:
+    """Give an empty folder, which takes the place of `destination` if the block succeeds.
+
+    `check` raises where the destination must not be replaced.
+    """
+    destination = destination.resolve()
+    staging = _sibling(destination)
+    try:
+        with _explaining_write_errors(destination):
+            if destination.exists():
+                with _alone_in(destination.parent):
+                    check(destination)
+            staging.mkdir(parents=True)
+            yield staging
+            for path in staging.rglob("*"):
+                _flush(path)
+            with _alone_in(destination.parent):
+                check(destination)
+                _swap_in(staging, destination)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+@contextmanager
+def staged_file(destination: Path) -> Iterator[Path]:
+    """Give a path, whose file takes the place of `destination` if the block succeeds."""
+    staging = _sibling(destination)
+    with _explaining_write_errors(destination):
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield staging
+            _flush(staging)
+            staging.replace(destination)
+        finally:
+            staging.unlink(missing_ok=True)
+
+
+@contextmanager
+def staged_beside(destination: Path) -> Iterator[Path]:
+    """As `staged_file`, for a file that refers to others by name. They are moved before it."""
+    folder = _sibling(destination)
+    with _explaining_write_errors(destination):
+        try:
+            folder.mkdir(parents=True)
+            yield folder / destination.name
+            for path in sorted(folder.iterdir(), key=lambda path: path.name == destination.name):
+                _flush(path)
+                path.replace(destination.with_name(path.name))
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def _alone_in(folder: Path) -> Iterator[None]:
+    """Another build must not swap a destination while this one looks through it."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with suppress(OSError):  # Some network file systems have no locks.
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _sibling(path: Path) -> Path:
+    return path.parent / f".{path.name}.{uuid.uuid4().hex[:12]}.partial"
+
+
+@contextmanager
+def _explaining_write_errors(destination: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        bad_path = PermissionError | NotADirectoryError | IsADirectoryError | FileExistsError
+        kind = InputError if isinstance(error, bad_path) else MachineError
+        raise kind(f"Cannot write {destination}: {error.strerror or error}.") from error
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _swap_in(staging: Path, destination: Path) -> None:
+    """Afterwards `staging` holds whatever `destination` held."""
+    try:
+        staging.rename(destination)
+        return
+    except OSError:
+        if not destination.is_dir():
+            raise
+    current_folder, exchange = -100, 2  # AT_FDCWD, RENAME_EXCHANGE
+    renameat2 = ctypes.CDLL(None).renameat2
+    if renameat2(current_folder, bytes(staging), current_folder, bytes(destination), exchange) == 0:
+        return
+    # The file system cannot exchange (NFS): the old artifact stays whole, under another name.
+    old = destination.rename(_sibling(destination))
+    try:
+        staging.rename(destination)
+    except OSError:
+        old.rename(destination)
+        raise
+    old.rename(staging)
