@@ -141,3 +141,13 @@ def test_a_long_chain_of_functions_compiles(tmp_path):
     for op in ("Tanh", "Exp", "Erf", "Sigmoid") * 3:
         ends = {name: net.op(op, end) for name, end in ends.items()}
     check_build(save(net.model(ends), tmp_path), tmp_path, "cpu")
+
+
+def test_a_norm_over_a_large_plane_keeps_its_digits(tmp_path):
+    net = Network()
+    x = np.float32(10.1) + (net.random.random((1, 2, 512, 512)) < 0.1)
+    norm = net.op("InstanceNormalization", net.input("x", x), [1.0, 1.0], [0.0, 0.0], epsilon=0.0)
+    built = harness.compile(save(net.model({"y": norm}), tmp_path), "cpu", tmp_path / "out")
+    centred = x - x.mean((2, 3), float, keepdims=True)
+    wanted = centred / centred.std((2, 3), keepdims=True)
+    np.testing.assert_allclose(harness.load(built).run(None, {"x": x})[0], wanted, atol=1e-5)

@@ -13,7 +13,7 @@ from harness.compiler.cpu.vectors import Vectors
 from harness.compiler.lowering.layers import Kernel, Layer, Normalise
 from harness.compiler.lowering.tir import KernelWriter, loop
 
-_LONGEST_KEPT_ROW, _LEAST_EXPONENT = 4096, -87
+_LONGEST_KEPT_ROW, _LONGEST_NARROW_SUM, _LEAST_EXPONENT = 4096, 256, -87
 
 
 def rows_kernel(layer: Layer, cpu: Cpu) -> Kernel:
@@ -72,12 +72,15 @@ def _summed_once(vectors: Vectors, term: Callable[[Any], Any]) -> tuple[Callable
 def _reduce(vectors: Vectors, term: Callable[[Any], Any], is_max: bool = False) -> Any:
     lanes, (whole, rest) = vectors.lanes, divmod(vectors.channels, vectors.lanes)
     combine, neutral = (tirx.Max, -math.inf) if is_max else (tirx.Add, 0)
-    total = local(lanes)
+    # A long float32 sum would lose three digits.
+    dtype = "float64" if not is_max and whole > _LONGEST_NARROW_SUM else "float32"
+    total = local(lanes, dtype)
 
     def include(value: Any) -> None:
-        T.buffer_store(total, combine(vectors.load(total, 0), value), vectors.span(0))
+        so_far = tirx.BufferLoad(total, vectors.span(0))
+        T.buffer_store(total, combine(so_far, vectors.cast(value, dtype)), vectors.span(0))
 
-    T.buffer_store(total, vectors.splat(neutral), vectors.span(0))
+    T.buffer_store(total, vectors.cast(vectors.splat(neutral), dtype), vectors.span(0))
     with loop(0, whole) as vector:
         include(term(vector * lanes))
     if rest:

@@ -9,11 +9,11 @@ from tvm.script.ir_builder import tirx as T
 _BYTES = "harness.scratch_bytes"
 
 
-def local(floats: int) -> Any:
+def local(count: int, dtype: str = "float32") -> Any:
     """On the stack, or in registers. TVM would call its allocator, or align to only 16 bytes."""
     on_the_stack = {"disable_lower_builtin": True}
-    lines = T.alloc_buffer((math.ceil(floats / 16),), "float32x16", annotations=on_the_stack)
-    return T.decl_buffer((floats,), "float32", data=lines.data)
+    lines = T.alloc_buffer((math.ceil(count / 16),), f"{dtype}x16", annotations=on_the_stack)
+    return T.decl_buffer((count,), dtype, data=lines.data)
 
 
 def scratch(floats: int) -> Any:

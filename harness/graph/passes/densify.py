@@ -150,20 +150,21 @@ def _select_rows(scatter: ir.Node, holder: ir.Value, editor: Editor) -> None:
         _refuse(scatter, "it does not put whole rows back at the places that they were taken from")
     if scatter.op_type == "ScatterND":
         depth = indices.shape[-1]
-        targets = np.ravel_multi_index(tuple(indices.reshape(-1, depth).T), shape[:depth], "wrap")
+        places = tuple(indices.reshape(-1, depth).T)
+        targets = np.asarray(np.ravel_multi_index(places, shape[:depth], "wrap"))
     else:
         depth, targets = 1, indices.reshape(len(indices), -1)[:, 0] % shape[0]
         is_by_rows = (indices.T % shape[0] == targets).all() and indices.shape[1:] == shape[1:]
         if attribute(scatter, "axis", 0) % len(shape) or not is_by_rows:
             _refuse(scatter, "it does not scatter whole rows along its first axis")
-    if len(targets) != rows[0]:
+    if targets.size != rows[0]:
         _refuse(scatter, "it does not scatter one row for each that was routed")
 
     def add(op: str, *inputs: Any, **attributes: Any) -> ir.Value:
         return _add(scatter, editor, op, *inputs, **attributes)
 
     count = int(np.prod(shape[:depth]))
-    result, updates = add("Reshape", base, [count, -1]), add("Reshape", updates, [len(targets), -1])
+    result, updates = add("Reshape", base, [count, -1]), add("Reshape", updates, [targets.size, -1])
     sources = [np.flatnonzero(targets == target) for target in range(count)]
     for turn in range(max(map(len, sources))):
         picks = [found[turn] if turn < len(found) else 0 for found in sources]
