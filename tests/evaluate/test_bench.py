@@ -62,7 +62,7 @@ def test_on_a_gpu_a_cpu_only_onnxruntime_is_warned_of(cpu_artifact, monkeypatch)
         monkeypatch.setattr(module, "find_gpu", lambda: Gpu("mock", 89, 13))
     result = bench.bench([cpu_artifact], seconds=0.01)
     assert any("can only use the CPU" in warning for warning in result.warnings)
-    assert "pip install onnxruntime-gpu" in result.skipped[0].reason
+    assert any("pip install onnxruntime-gpu" in skipped.reason for skipped in result.skipped)
 
 
 def test_a_provider_that_fell_back_is_caught(cpu_artifact):
