@@ -45,6 +45,17 @@ def test_assorted_operators(tmp_path, target):
     check_build(save(assorted(), tmp_path), tmp_path, target, tolerance=2e-4)
 
 
+@pytest.mark.parametrize("target", ["cpu", "cuda", "trt"])
+def test_folded_and_deformed_windows(tmp_path, target):
+    window = "strides=[2, 1], dilations=[1, 2], pads=[1, 0, 2, 1]"
+    text = f"""g (float[2,12,7,6] x, float[6,6,3,2] w, float[2,36,4,5] offsets, float[6] bias,
+                 float[2,18,4,5] mask, float[2,18,20] columns) => (float[] y, float[] image) {{
+        y = DeformConv<group=2, offset_group=3, {window}>(x, w, offsets, bias, mask)
+        size = Constant<value_ints=[7, 6]>()  block = Constant<value_ints=[3, 2]>()
+        image = Col2Im<{window}>(columns, size, block) }}"""
+    check_build(save(text, tmp_path, opset=19), tmp_path, target)
+
+
 def test_what_cannot_compile_names_its_node(tmp_path):
     text = "g (float[2,2] x) => (float[2,2] y) { [mystery] y = com.example.Twist(x) }"
     with pytest.raises(harness.InputError, match=r"'mystery' \(Twist\).*custom operator"):

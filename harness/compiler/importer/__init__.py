@@ -10,6 +10,7 @@ from harness.compiler.importer import (  # noqa: F401  Each adds to the table of
     recurrent,
     reductions,
     resize,
+    sampling,
     signal,
     stock,
 )
