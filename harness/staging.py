@@ -2,11 +2,12 @@
 
 import ctypes
 import fcntl
+import glob
 import os
 import shutil
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from harness.errors import InputError, MachineError
@@ -19,21 +20,17 @@ def staged_folder(destination: Path, check: Callable[[Path], None]) -> Iterator[
     `check` raises where the destination must not be replaced.
     """
     destination = destination.resolve()
-    staging = _sibling(destination)
-    try:
-        with _explaining_write_errors(destination):
-            if destination.exists():
-                with _alone_in(destination.parent):
-                    check(destination)
-            staging.mkdir(parents=True)
+    with _explaining_write_errors(destination):
+        if destination.exists():
+            with _locked(destination.parent):
+                check(destination)
+        with _folder_beside(destination) as staging:
             yield staging
             for path in staging.rglob("*"):
                 _flush(path)
-            with _alone_in(destination.parent):
+            with _locked(destination.parent):
                 check(destination)
                 _swap_in(staging, destination)
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
 
 
 @contextmanager
@@ -53,32 +50,45 @@ def staged_file(destination: Path) -> Iterator[Path]:
 @contextmanager
 def staged_beside(destination: Path) -> Iterator[Path]:
     """As `staged_file`, for a file that refers to others by name. They are moved before it."""
-    folder = _sibling(destination)
-    with _explaining_write_errors(destination):
-        try:
-            folder.mkdir(parents=True)
-            yield folder / destination.name
-            for path in sorted(folder.iterdir(), key=lambda path: path.name == destination.name):
-                _flush(path)
-                path.replace(destination.with_name(path.name))
-        finally:
-            shutil.rmtree(folder, ignore_errors=True)
+    with _explaining_write_errors(destination), _folder_beside(destination) as folder:
+        yield folder / destination.name
+        for path in sorted(folder.iterdir(), key=lambda path: path.name == destination.name):
+            _flush(path)
+            path.replace(destination.with_name(path.name))
 
 
 @contextmanager
-def _alone_in(folder: Path) -> Iterator[None]:
-    """Another build must not swap a destination while this one looks through it."""
-    descriptor = os.open(folder, os.O_RDONLY)
+def _folder_beside(destination: Path) -> Iterator[Path]:
+    """It lies in a locked holder. One that is not locked was left by a kill, and is cleared."""
+    holder, parent = _sibling(destination), destination.parent
+    parent.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as stack:
+        with _locked(parent):
+            for other in parent.glob(f".{glob.escape(destination.name)}.{'[0-9a-f]' * 12}.partial"):
+                with suppress(OSError), _locked(other, wait=False) as is_abandoned:
+                    if is_abandoned:
+                        shutil.rmtree(other)
+            stack.callback(shutil.rmtree, holder, ignore_errors=True)
+            (folder := holder / "new").mkdir(parents=True)
+            stack.enter_context(_locked(holder))
+        yield folder
+
+
+@contextmanager
+def _locked(folder: Path, wait: bool = True) -> Iterator[bool]:
+    """Gives whether the lock was had: some network file systems have none."""
+    descriptor, is_held = os.open(folder, os.O_RDONLY), False
     try:
-        with suppress(OSError):  # Some network file systems have no locks.
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
+        with suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            is_held = True
+        yield is_held
     finally:
         os.close(descriptor)
 
 
-def _sibling(path: Path) -> Path:
-    return path.parent / f".{path.name}.{uuid.uuid4().hex[:12]}.partial"
+def _sibling(path: Path, suffix: str = "partial") -> Path:
+    return path.parent / f".{path.name}.{uuid.uuid4().hex[:12]}.{suffix}"
 
 
 @contextmanager
@@ -112,7 +122,7 @@ def _swap_in(staging: Path, destination: Path) -> None:
     if renameat2(current_folder, bytes(staging), current_folder, bytes(destination), exchange) == 0:
         return
     # The file system cannot exchange (NFS): the old artifact stays whole, under another name.
-    old = destination.rename(_sibling(destination))
+    old = destination.rename(_sibling(destination, "old"))
     try:
         staging.rename(destination)
     except OSError:

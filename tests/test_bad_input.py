@@ -123,7 +123,9 @@ def test_a_kill_leaves_the_old_artifact(small_model, tmp_path):
         "    (folder / 'model.so').write_text('half'); os.kill(os.getpid(), 9)"
     )
     assert subprocess.run([sys.executable, "-c", script, out]).returncode == -signal.SIGKILL
-    assert harness.load(out).get_outputs()
+    assert harness.load(out).get_outputs() and list(tmp_path.glob(".out.*"))
+    harness.compile(small_model, "cpu", out)
+    assert not list(tmp_path.glob(".out.*"))
 
 
 def test_two_builds_at_once_leave_one_whole(cpu_artifact, trt_artifact, tmp_path):

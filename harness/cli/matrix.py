@@ -1,5 +1,6 @@
 """The command that runs a regression matrix."""
 
+import signal
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -30,6 +31,8 @@ def matrix(
         from harness.matrix.run import run_matrix
         from harness.printing.matrix import summary, write_reports
 
+        # `docker stop` and CI runners send it, and only unwinding ends the cells' processes.
+        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
         with redirect_stdout(sys.stderr):  # Ray prints its own news.
             results = run_matrix(file, output, jobs, baseline, ray)
         write_reports(results, output)

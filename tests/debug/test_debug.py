@@ -17,6 +17,7 @@ from harness.compiler.importer.node import CONVERTERS
 from harness.compiler.offload import entries, table  # noqa: F401
 from harness.debug.run import debug
 from harness.graph.passes import fold_constants
+from harness.host import OPERATORS
 from harness.options import BuildOptions, ModelOptions
 from models.network import Network
 from tests.support import cli, save
@@ -82,6 +83,15 @@ def test_a_wrong_export(tmp_path, monkeypatch):
     monkeypatch.setitem(table.TABLE, "relax.tanh", wrong)
     found = diagnose(deep(tmp_path, with_tanh), "trt")
     assert (found.stage, found.op) == ("partition", "Tanh")
+
+
+def test_a_wrong_operator_on_the_host(tmp_path, monkeypatch):
+    monkeypatch.setitem(OPERATORS, "Tanh", lambda call, x: x)
+    text = """g (float[32] x) => (float[] y) {
+        zero = Constant<value = float {0.5}>()  keep = Greater(x, zero)
+        kept = Compress(x, keep)  bent = Tanh(kept)  y = Exp(bent) }"""
+    found = diagnose(save(text, tmp_path))
+    assert (found.stage, found.op) == ("host", "Tanh")
 
 
 def test_an_operator_that_does_not_compile(tmp_path, monkeypatch):

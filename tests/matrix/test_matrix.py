@@ -4,11 +4,14 @@ import json
 import os
 import shutil
 import signal
+import subprocess
 import sys
 import threading
+import time
 from dataclasses import replace
 from xml.etree import ElementTree
 
+import psutil
 import pytest
 
 from harness import InputError, MachineError
@@ -96,6 +99,28 @@ def test_failures_stay_in_their_cells_and_only_unchanged_results_are_reused(tmp_
     shutil.copy(tmp_path / "bad.onnx", tmp_path / "good é.onnx")
     again = run_matrix(file, out, baseline=out)
     assert [item["kind"] for item in again["regressions"]] == ["new_failure"]
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupted_run_leaves_no_process_and_resumes(tmp_path, number):
+    save("g (float[8] x) => (float[8] y) { y = Exp(x) }", tmp_path)
+    hang, out = tmp_path / "python", tmp_path / "out"
+    hang.write_text(
+        f"#!/bin/sh\necho $$ > {tmp_path}/new; mv {tmp_path}/new {tmp_path}/pid; sleep 99"
+    )
+    hang.chmod(0o755)
+    text = 'targets = ["cpu"]\nduration = 0.01\nmodels.m.source = "model.onnx"\n'
+    file = written(tmp_path, text + 'environments = { own = {}, stuck = { python = "./python" } }')
+    with subprocess.Popen([sys.executable, "-m", "harness", "matrix", file, "-o", out]) as run:
+        while not ((tmp_path / "pid").exists() and list(out.glob("cells/*.json"))):
+            assert run.poll() is None
+            time.sleep(0.1)
+        run.send_signal(number)
+    assert run.returncode == 128 + number
+    assert not psutil.pid_exists(int((tmp_path / "pid").read_text()))
+    hang.write_text("#!/bin/sh\nexit 1")
+    own, stuck = run_matrix(file, out)["cells"]
+    assert own["reused"] and own["status"] == "pass" and not stuck["reused"]
 
 
 def test_an_environment_has_its_own_python(tmp_path, small_model):
