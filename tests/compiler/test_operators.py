@@ -56,6 +56,24 @@ def test_folded_and_deformed_windows(tmp_path, target):
     check_build(save(text, tmp_path, opset=19), tmp_path, target)
 
 
+@pytest.mark.parametrize("target", ["cpu", "cuda"])
+def test_convolutions_of_volumes(tmp_path, target):
+    net = Network()
+    x = net.input("x", net.random.standard_normal((2, 8, 7, 6, 5), np.float32))
+    cases = [
+        ((16, 8, 3, 3, 3), {"pads": [1, 1, 1, 1, 1, 1]}),
+        ((8, 1, 2, 3, 2), {"group": 8, "strides": [2, 1, 2], "pads": [0, 1, 0, 2, 0, 1]}),
+        ((6, 4, 3, 1, 1), {"group": 2, "dilations": [2, 1, 1], "pads": [1, 0, 0, 2, 0, 0]}),
+        ((5, 8, 1, 1, 1), {"strides": [3, 2, 2]}),
+    ]
+    results = [
+        net.op("Conv", x, net.random.standard_normal(shape, np.float32) / 8, **settings)
+        for shape, settings in cases
+    ]
+    model = net.model({f"y{index}": result for index, result in enumerate(results)})
+    check_build(save(model, tmp_path), tmp_path, target)
+
+
 def test_what_cannot_compile_names_its_node(tmp_path):
     text = "g (float[2,2] x) => (float[2,2] y) { [mystery] y = com.example.Twist(x) }"
     with pytest.raises(harness.InputError, match=r"'mystery' \(Twist\).*custom operator"):

@@ -7,8 +7,10 @@ from harness.compiler.lowering.channels_last import to_channels_last
 from harness.compiler.lowering.norms import recognise_layer_norms, spelled_out
 from harness.compiler.lowering.operators import replacing
 from harness.compiler.lowering.transposed import lower_transposed_convolutions
+from harness.compiler.lowering.volumes import by_planes
 
 
 def arrange(module: IRModule) -> IRModule:
     module = rewrite_blocks(module, replacing({"nn.instance_norm": spelled_out}))
-    return to_channels_last(lower_transposed_convolutions(recognise_layer_norms(module)))
+    module = lower_transposed_convolutions(recognise_layer_norms(module))
+    return to_channels_last(rewrite_blocks(module, replacing({"nn.conv3d": by_planes})))
