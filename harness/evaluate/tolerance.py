@@ -10,6 +10,8 @@ _DEFAULTS = {"fp32": (2e-3, 2e-3), "fp16": (6e-2, 1e-2)}
 # Values are of another kind than the largest if they peak this many times lower.
 _SEPARATION = 4
 _LEAST_UNIT = 1e-2
+# The peak of fewer may be small by chance: a logit near zero has the rounding error of the others.
+_ENOUGH_FOR_A_BAND = 8
 MOST_STEPS = 4
 
 
@@ -42,16 +44,17 @@ class Tolerance:
         if not self.is_default:
             atol = atol if self.atol is None else self.atol
             return atol + (rtol if self.rtol is None else self.rtol) * size
-        unit, band = min(size.max(initial=0), 1) or 1, _band_peaks(size)
+        unit = min(size.max(initial=0), 1) or 1
         if is_half:
-            return np.broadcast_to(atol * unit + rtol * band, size.shape)
+            return np.broadcast_to(atol * unit + rtol * _band_peaks(size, 1), size.shape)
+        band = _band_peaks(size, _ENOUGH_FOR_A_BAND)
         return atol * np.clip(band, _LEAST_UNIT * unit, unit) + rtol * size
 
 
 def step_of(reference: np.ndarray, step: float | None) -> np.ndarray:
     """Floats with no fixed step get the one that int8 would give values of their kind."""
     if step is None and reference.dtype.kind == "f":
-        return _band_peaks(_magnitudes(reference)) / 127
+        return _band_peaks(_magnitudes(reference), _ENOUGH_FOR_A_BAND) / 127
     return np.asarray(step or 0)
 
 
@@ -59,13 +62,13 @@ def _magnitudes(values: np.ndarray) -> np.ndarray:
     return np.nan_to_num(np.abs(values.astype(float)), nan=0, posinf=0)
 
 
-def _band_peaks(size: np.ndarray) -> np.ndarray:
+def _band_peaks(size: np.ndarray, fewest: int) -> np.ndarray:
     """The peak of each element's own kind: that of the scores, say, and not that of the boxes."""
     best = whole = np.asarray(size.max(initial=0))
     tightest = whole / _SEPARATION
     for axis in range(size.ndim if whole else 0):
         peaks = size.max(tuple(n for n in range(size.ndim) if n != axis), keepdims=True)
         typical = np.exp(np.log(peaks[peaks > 0]).mean())
-        if typical < tightest:
+        if typical < tightest and size.size >= fewest * peaks.size:
             best, tightest = np.where(peaks < whole / _SEPARATION, peaks, whole), typical
     return best

@@ -36,6 +36,13 @@ def test_zeros_do_not_pass_for_small_values():
     assert not passes(silent[:, 4:], wanted[:, 4:], "fp16")
 
 
+def test_a_logit_near_zero_is_no_kind_of_its_own():
+    logits = RANDOM.standard_normal((1, 1000)).astype(np.float32) * 2
+    nearest = np.abs(logits) == np.abs(logits).min()
+    assert passes(logits + nearest * np.float32(1e-4), logits)
+    assert not passes(logits + nearest * np.float32(3e-3), logits)
+
+
 def test_a_bias_within_the_limit_is_still_a_fault():
     wanted = detections()[:, 4:]
     assert not passes(wanted + np.float32(0.04), wanted, "fp16")
