@@ -30,7 +30,8 @@ def install_runtime(folder: Path, python: str | None, main: str) -> None:
     shutil.copyfile(Path(__file__).with_name("launcher.py"), folder / "__main__.py")
     (library / "PYTHON").write_text(python)
     (library / "MAIN").write_text(main)
-    _copy_distribution("typing-extensions", library, re.compile("__pycache__"))
+    for name in ("threadpoolctl", "typing-extensions"):
+        _copy_distribution(name, library, re.compile("__pycache__"))
     _copy_distribution(
         "apache-tvm",
         library,

@@ -7,6 +7,8 @@ import numpy as np
 
 from harness.host.program import Call, computes
 
+_BOXES_A_BLOCK = 128
+
 
 @computes("NonMaxSuppression")
 def non_max_suppression(
@@ -27,15 +29,27 @@ def non_max_suppression(
 
 
 def _suppress(low: Any, high: Any, limit: int, threshold: Any) -> list[int]:
-    """The boxes come best first."""
-    areas, left, chosen = (high - low).prod(1), np.arange(len(low)), list[int]()
-    while left.size and len(chosen) < limit:
-        best, left = left[0], left[1:]
-        chosen.append(best)
-        sides = np.minimum(high[best], high[left]) - np.maximum(low[best], low[left])
-        shared = np.maximum(sides, 0).prod(1)
-        left = left[~(shared / (areas[best] + areas[left] - shared) > threshold)]
-    return chosen
+    """The boxes come best first. They are compared a block at a time, since a call costs more
+    than a comparison."""
+    table, chosen = np.vstack([low.T, high.T, (high - low).prod(1)]), list[int]()
+
+    def overlaps(these: Any, those: Any) -> Any:
+        a, b = table[:, these, None], table[:, None, those]
+        height, width = np.maximum(np.minimum(a[2:4], b[2:4]) - np.maximum(a[:2], b[:2]), 0)
+        shared = height * width
+        return shared / (a[4] + b[4] - shared) > threshold
+
+    for start in range(0, len(low), _BOXES_A_BLOCK):
+        if len(chosen) >= limit:
+            break
+        block = np.arange(start, min(start + _BOXES_A_BLOCK, len(low)))
+        block = block[~overlaps(chosen, block).any(0)]
+        beats, is_kept = np.triu(overlaps(block, block), 1), np.ones(len(block), bool)
+        for index in np.flatnonzero(beats.any(1)):
+            if is_kept[index]:
+                is_kept &= ~beats[index]
+        chosen += block[is_kept].tolist()
+    return chosen[: max(limit, 0)]
 
 
 def _samples(start: Any, length: Any, bins: int, ratio: int, size: int) -> tuple[Any, Any]:
@@ -52,6 +66,14 @@ def _samples(start: Any, length: Any, bins: int, ratio: int, size: int) -> tuple
     ) * is_inside
 
 
+def _averaging(places: Any, weights: Any) -> tuple[slice, Any]:
+    """The pixels that an axis's samples reach, and the matrix that takes them to its bins."""
+    first, (_, bins, count) = places.min(), places.shape
+    matrix = np.zeros((bins, places.max() + 1 - first), np.float32)
+    np.add.at(matrix, (np.arange(bins)[:, None], places - first), weights / np.float32(count))
+    return slice(first, first + matrix.shape[1]), matrix
+
+
 @computes("RoiAlign")
 def roi_align(call: Call, x: Any, rois: Any, images: Any) -> Any:
     default = "half_pixel" if call.opset >= 16 else "output_half_pixel"
@@ -59,6 +81,10 @@ def roi_align(call: Call, x: Any, rois: Any, images: Any) -> Any:
     bins = call.attr("output_height", 1), call.attr("output_width", 1)
     corners = rois.astype(np.float32) * np.float32(call.attr("spatial_scale", 1)) - 0.5 * is_aligned
     result = np.zeros((len(rois), x.shape[1], *bins), x.dtype)
+    is_max = call.attr("mode") == "max"
+    # A product with a zero weight would spread an infinity.
+    is_separable = len(rois) and not is_max and np.isfinite(x).all()
+    pixels = np.ascontiguousarray(x.transpose(0, 2, 3, 1)) if is_separable else None
     for index, (left, top, right, bottom) in enumerate(corners):
         sides = [
             end - at if is_aligned else max(end - at, 1)
@@ -68,9 +94,14 @@ def roi_align(call: Call, x: Any, rois: Any, images: Any) -> Any:
             _samples(start, side, count, call.attr("sampling_ratio", 0), size)
             for start, side, count, size in zip((top, left), sides, bins, x.shape[2:], strict=True)
         )
-        if rows.size and columns.size:
+        if not (rows.size and columns.size):
+            continue
+        if pixels is not None:
+            (tall, by_row), (wide, by_column) = _averaging(rows, down), _averaging(columns, across)
+            lines = np.tensordot(by_row, pixels[images[index], tall, wide], 1)
+            result[index] = (by_column @ lines).transpose(2, 0, 1)
+        else:
             terms = x[images[index]][:, rows][..., columns] * np.multiply.outer(down, across)
-            over = (1, 3, 4, 6)
-            is_max, count = call.attr("mode") == "max", rows.shape[2] * columns.shape[2]
+            over, count = (1, 3, 4, 6), rows.shape[2] * columns.shape[2]
             result[index] = terms.max(over) if is_max else terms.sum(over) / count
     return result

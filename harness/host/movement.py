@@ -120,8 +120,15 @@ def gather(call: Call, x: Any, indices: Any) -> Any:
 
 
 def _element_index(call: Call, indices: Any) -> tuple[Any, ...]:
-    index = list(np.indices(indices.shape, sparse=True))
-    index[call.attr("axis", 0)] = indices
+    axis = call.attr("axis", 0) % indices.ndim
+    others = [n for n in range(indices.ndim) if n != axis and indices.shape[n] > 1]
+    if indices.size and not any(indices.strides[n] for n in others):
+        # An Expand of a vector, as exporters write `x[rows]`: whole slices move at once.
+        index: list[Any] = [slice(size) for size in indices.shape]
+        indices = np.moveaxis(indices, axis, -1)[(0,) * (indices.ndim - 1)]
+    else:
+        index = list(np.indices(indices.shape, sparse=True))
+    index[axis] = indices
     return tuple(index)
 
 

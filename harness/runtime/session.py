@@ -8,7 +8,7 @@ from harness.artifact import GUARD_PREFIX, Artifact, TensorSpec
 from harness.errors import InputError
 from harness.options import require_choice
 from harness.runtime.feeds import ordered_inputs, specialisation_for
-from harness.runtime.tail import load_tail
+from harness.runtime.tail import HostTail
 
 
 class Executor(Protocol):
@@ -28,7 +28,10 @@ class Session:
     def __init__(self, artifact: Artifact, *executors: Executor) -> None:
         self.artifact, self.executor, self._executors = artifact, executors[0], executors
         self._builds = artifact.specialisations
-        self._tails = list(map(load_tail, self._builds))
+        self._tails = [
+            HostTail(build, getattr(own, "threads", None)) if build.manifest.tail else None
+            for build, own in zip(self._builds, executors, strict=True)
+        ]
         self._positions = {spec.name: n for n, spec in enumerate(artifact.manifest.outputs)}
         self._lock, self._is_open = threading.Lock(), True
 
@@ -87,7 +90,7 @@ class Session:
             self.executor = self._executors[chosen]
             if tail is None:
                 return self.executor.run(inputs, wanted, on_device)
-            handed = self.executor.run(inputs, list(range(len(tail.graph["inputs"]))), False)
+            handed = self.executor.run(inputs, tail.inputs, False)
         results = tail(handed)
         return [results[index] for index in wanted]
 

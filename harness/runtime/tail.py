@@ -1,15 +1,35 @@
-"""Loading the end of a model that the library leaves to the host."""
+"""The end of a model that the library leaves to the host."""
 
 import json
+import threading
+from collections.abc import Sequence
+
+import numpy as np
+from threadpoolctl import ThreadpoolController
 
 from harness.arrays import read_arrays
 from harness.artifact import Artifact
 from harness.host import Program
 
+# BLAS has one limit for the whole process, so calls that lower it take turns.
+_limit_lock = threading.Lock()
 
-def load_tail(artifact: Artifact) -> Program | None:
-    tail = artifact.manifest.tail
-    if tail is None:
-        return None
-    stored = json.loads((artifact.folder / tail.program).read_bytes())
-    return Program(stored["graph"], stored["opset"], read_arrays(artifact.folder / tail.constants))
+
+class HostTail:
+    """With `threads`, numpy's products use no more than that."""
+
+    def __init__(self, artifact: Artifact, threads: int | None) -> None:
+        spec = artifact.manifest.tail
+        assert spec is not None
+        stored = json.loads((artifact.folder / spec.program).read_bytes())
+        constants = read_arrays(artifact.folder / spec.constants)
+        self._program = Program(stored["graph"], stored["opset"], constants)
+        self.inputs = list(range(len(spec.inputs)))
+        self._threads, self._blas = threads, ThreadpoolController().select(user_api="blas")
+        self._is_limited = any(threads and threads < x["num_threads"] for x in self._blas.info())
+
+    def __call__(self, handed: Sequence[np.ndarray]) -> list[np.ndarray]:
+        if not self._is_limited:
+            return self._program(handed)
+        with _limit_lock, self._blas.limit(limits=self._threads):
+            return self._program(handed)
