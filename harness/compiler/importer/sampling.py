@@ -31,7 +31,7 @@ def columns_to_image(node: Node) -> Expr:
     _, taps, windows = at.shape
     if windows != node.shape()[2]:
         node.refuse(f"it is given {node.shape()[2]} blocks, and its image has {windows}.")
-    tap, window = np.nonzero(((at.T >= 0) & (at.T < sizes)).all(-1).T)
+    tap, window = np.nonzero(((at.T >= 0) & (sizes > at.T)).all(-1).T)
     sources = np.full((taps, math.prod(sizes)), taps * windows, np.int32)
     sources[tap, np.ravel_multi_index(tuple(at[:, tap, window]), sizes)] = tap * windows + window
     columns = node.reshape(widened(node, node[0]), (batch * channels, taps * windows))
