@@ -13,6 +13,7 @@ from harness.artifact import Artifact, TensorSpec
 from harness.errors import MachineError
 from harness.machine import usable_threads
 from harness.runtime.feeds import array_at, require_on_host
+from harness.runtime.results import Results
 from harness.runtime.vm import CPU, Loaded, VirtualMachine, empty_tensor, require_runnable
 
 
@@ -25,6 +26,7 @@ class CpuExecutor:
         self.machine = VirtualMachine(artifact, (CPU, 0), loaded)
         self._inputs = [empty_tensor(spec.shape, spec.dtype, (CPU, 0)) for spec in self._specs]
         self._views = list(map(_view, self._inputs, self._specs))
+        self._owner = Results(self.machine)
         self._native = self.machine.native
         self._stop = weakref.finalize(self, _stop_threads, self.machine)
         self._stop.atexit = False  # Another thread may still be within a call.
@@ -35,11 +37,12 @@ class CpuExecutor:
 
     def run(self, inputs: list[Any], wanted: list[int], on_device: bool) -> list[Any]:
         require_on_host(self._specs, inputs)
+        self._owner.replace_lent()
         with self._awake():
             for view, array in zip(self._views, inputs, strict=True):
                 np.copyto(view, array)
             outputs = self.machine(self._inputs)
-        return [_view(outputs[index], self._results[index]).copy() for index in wanted]
+        return [self._owner.owned(_view(outputs[n], self._results[n])) for n in wanted]
 
     def seconds_of(self, probe: TensorSpec) -> float:
         """How long the library's function of that name takes on zeros."""
@@ -56,7 +59,7 @@ class CpuExecutor:
 
     def close(self) -> None:
         self._stop()
-        del self.machine, self._native, self._views, self._inputs
+        del self.machine, self._owner, self._native, self._views, self._inputs
 
     @contextmanager
     def _awake(self) -> Iterator[None]:

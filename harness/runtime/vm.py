@@ -74,10 +74,14 @@ class VirtualMachine:
             if weight not in loaded:
                 loaded[weight] = _read_weight(artifact.folder / WEIGHTS, weight, device)
         self._main = self._machine["main"]
-        self._fixed = [*map(loaded.get, manifest.weights), *self._machine["workspace"]()]
+        self._weights = list(map(loaded.get, manifest.weights))
+        self.workspace = self.allocate_workspace()
+
+    def allocate_workspace(self) -> list[Any]:
+        return list(self._machine["workspace"]())
 
     def __call__(self, inputs: list[Any]) -> list[Any]:
-        return list(self._main(*inputs, *self._fixed))
+        return list(self._main(*inputs, *self._weights, *self.workspace))
 
     def function(self, name: str) -> Any:
         return self._executable.get_function(name, query_imports=True)

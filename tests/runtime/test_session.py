@@ -89,3 +89,23 @@ def test_the_cubin_serves_its_generation_and_ptx_the_later_ones():
     assert images == ["cubin", "cubin", "ptx", "ptx", "ptx"]
     with pytest.raises(InputError, match="--arch sm_75"):
         choose_image(kernels, 75)
+
+
+def test_large_results_belong_to_the_caller(tmp_path):
+    text = """g (float[300,300] x) => (float[] y, float[] flat, float[] same) <int64[1] s = {-1}> {
+        y = Add(x, x)  flat = Reshape(y, s)  same = Identity(x) }"""
+    session = harness.load(harness.compile(save(text, tmp_path), "cpu", tmp_path / "out"))
+
+    def run(value):
+        return session.run(["y", "flat", "same", "y"], {"x": np.full((300, 300), value, "f4")})
+
+    kept, corners = [run(n) for n in range(4)], [run(n)[0][:2, :2].T for n in range(4)]
+    for n in range(8):
+        y, *others = run(n)
+        y[:] = -1
+        assert [np.unique(other).tolist() for other in others] == [[2 * n], [n], [2 * n]]
+    assert not y.flags.owndata and len({run(0)[0].ctypes.data for _ in range(8)}) == 1
+    session.close()
+    for n, (results, corner) in enumerate(zip(kept, corners, strict=True)):
+        values = [np.unique(result).tolist() for result in (corner, *results)]
+        assert values == [[2 * n], [2 * n], [2 * n], [n], [2 * n]]
