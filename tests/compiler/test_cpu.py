@@ -1,3 +1,4 @@
+import itertools
 import json
 import math
 import os
@@ -99,6 +100,64 @@ def test_large_layers(tmp_path, arch):
     report, _ = check_build(save(large_layers(), tmp_path), tmp_path, "cpu", arch=arch)
     kernels = json.loads(Path(report, "kernels.json").read_text())
     assert {"winograd", "conv", "matmul", "depthwise", "pool"} <= kernels.keys()
+
+
+def kernels_of(report, name):
+    described = json.loads(Path(report, "kernels.json").read_text())
+    return [entry for kernel, entry in described.items() if kernel.rstrip("0123456789") == name]
+
+
+@pytest.mark.parametrize(("arch", "precision"), [(RUNNABLE[0], "fp16"), (RUNNABLE[-1], "fp32")])
+def test_attention_is_one_kernel(tmp_path, arch, precision):
+    net, outputs = Network(), {}
+
+    def tensor(*shape):
+        return net.input(f"x{next(numbers)}", net.random.standard_normal(shape, np.float32))
+
+    numbers = itertools.count()
+    sizes = [(1, 16, 1, 1, 1), (3, 61, 7, 37, 19), (9, 20, 200, 33, 8), (2, 50, 8, 4111, 70)]
+    for n, (heads, queries, depth, keys, width) in enumerate([*sizes, (2, 30, 4, 5, 6)]):
+        scores = net.op("MatMul", tensor(2, heads, queries, depth), tensor(2, heads, depth, keys))
+        masked = net.op("Add", net.op("Mul", scores, 0.5), tensor(2, 1, queries, keys))
+        weights = net.op("Mul", net.op("Softmax", masked), tensor(heads, 1, keys))
+        mixed = net.op("MatMul", weights, tensor(2, heads, keys, width))
+        outputs[f"y{n}"] = net.op("Transpose", mixed, perm=[0, 2, 1, 3])
+    path = save(net.model(outputs | {"weights of the last": weights}), tmp_path)
+    tolerance = 2e-2 if precision == "fp16" else 1e-4
+    report, _ = check_build(path, tmp_path, "cpu", None, tolerance, arch=arch, precision=precision)
+    assert len(kernels_of(report, "attention")) == len(sizes)
+
+
+def test_planes_are_resized_by_rows(tmp_path):
+    net, outputs = Network(), {}
+    x = net.input("x", net.random.random((2, 3, 9, 11), np.float32))
+    classes = net.conv(x, 7)
+    modes = ("half_pixel", "align_corners", "asymmetric")
+    for mode, size in zip(
+        modes * 2, [(150, 37), (4, 3), (9, 22), (3, 11), (70, 2), (18, 5)], strict=True
+    ):
+        settings = {"mode": "linear", "coordinate_transformation_mode": mode}
+        outputs[f"out{size}"] = net.op("Resize", classes, None, None, [2, 7, *size], **settings)
+    outputs["in"] = net.conv(net.op("Resize", x, None, None, [2, 3, 20, 7], mode="linear"), 8, 3)
+    report, _ = check_build(save(net.model(outputs), tmp_path), tmp_path, "cpu")
+    assert len(kernels_of(report, "resize")) == len(outputs)
+
+
+@pytest.mark.parametrize(
+    ("size", "settings"),
+    [
+        ((13, 11), {"dilations": [6, 12], "pads": [6, 12, 6, 12]}),
+        ((13, 11), {"dilations": [5, 7], "pads": [9, 2, 4, 14], "strides": [2, 3]}),
+        ((1, 2), {"pads": [1, 1, 1, 1], "strides": [2, 1]}),
+    ],
+)
+def test_taps_on_padding_are_not_multiplied(tmp_path, size, settings):
+    net = Network()
+    x = net.input("x", net.random.random((2, 64, *size), np.float32))
+    y = net.op("Relu", net.layer("Conv", x, (70, 64, 3, 3), **settings))
+    report, _ = check_build(save(net.model({"y": y}), tmp_path), tmp_path, "cpu")
+    flops = [kernel["flops"] for kernel in kernels_of(report, "matmul")]
+    assert not kernels_of(report, "conv") and min(flops) > 0
 
 
 def test_a_long_sum_keeps_its_digits(tmp_path):

@@ -27,7 +27,7 @@ _ENOUGH_TASKS = 8
 
 
 @dataclass(frozen=True)
-class _Plan:
+class Plan:
     """Each of `batch` products has `rows`. A last tile steps back to end with them."""
 
     batch: int
@@ -35,6 +35,7 @@ class _Plan:
     depth: int
     vectors: Vectors
     tile: Tile
+    block_rows: int | None = None
 
     @property
     def tiles(self) -> int:
@@ -47,6 +48,8 @@ class _Plan:
     @property
     def height(self) -> int:
         """The tiles of a block."""
+        if self.block_rows:
+            return math.ceil(self.block_rows / self.tile.rows)
         most = min(_MOST_TILES, max(4, _BLOCK_BYTES // (4 * self.depth * self.tile.rows)))
         blocks = max(self.tiles / most, _ENOUGH_TASKS / (self.batch * self.panels))
         return math.ceil(self.tiles / math.ceil(blocks))
@@ -77,14 +80,34 @@ class _Plan:
 
     def cycles(self, stride: int) -> float:
         sharing_a_set = self.tile.rows * math.gcd(stride, 1024) / 1024
-        return self.tiles * self.panels * self.tile.cycles * max(1, sharing_a_set / 6)
+        tiles = self.height if self.block_rows else self.tiles
+        return tiles * self.panels * self.tile.cycles * max(1, sharing_a_set / 6)
 
-    def top(self, tile: Any) -> Any:
-        return T.min(tile * self.tile.rows, self.rows - self.tile.rows)
+
+@dataclass(frozen=True)
+class Block:
+    """A task's part of the result: `tiles` from the row `top`, which step back from `bottom`."""
+
+    batch: Any
+    panel: Any
+    top: Any
+    tiles: Any
+    bottom: Any
+
+
+def plan_product(
+    cpu: Cpu, sizes: tuple[int, ...], stride: int, block_rows: int | None = None
+) -> Plan:
+    """`sizes` are the batch, rows, depth and columns. Rows on the left lie `stride` apart."""
+    batch, rows, depth, columns = sizes
+    vectors = Vectors.covering(columns, cpu.lanes)
+    tiles = tiles_for(cpu, block_rows or rows, vectors.count)
+    plans = (Plan(batch, rows, depth, vectors, tile, block_rows) for tile in tiles)
+    return min(plans, key=lambda plan: plan.cycles(stride))
 
 
 def product_kernel(layer: Layer, cpu: Cpu) -> Kernel:
-    core, vectors = layer.core, Vectors.covering(layer.shape[1], cpu.lanes)
+    core = layer.core
     if isinstance(core, Convolution):
         name, a, weights = "conv", core.x, core.weights.reshape(-1, layer.shape[1])
         sizes, stride, b = (1, layer.shape[0], len(weights)), _LINE, None
@@ -97,11 +120,10 @@ def product_kernel(layer: Layer, cpu: Cpu) -> Kernel:
             core.a.shape,
         )
         sizes, b = (batch, rows, depth), None if is_constant(core.b.base) and batch == 1 else core.b
-    plans = (_Plan(*sizes, vectors, tile) for tile in tiles_for(cpu, sizes[1], vectors.count))
-    plan = min(plans, key=lambda plan: plan.cycles(stride))
+    plan = plan_product(cpu, (*sizes, layer.shape[1]), stride)
     if b is None:
         matrix = core.b.elements()[0] if isinstance(core, Product) else weights
-        source = constant(packed(matrix, vectors))
+        source = constant(packed(matrix, plan.vectors))
     else:
         source = b.base
     writer = KernelWriter.for_layers(name, [layer], a.base, source)
@@ -109,39 +131,49 @@ def product_kernel(layer: Layer, cpu: Cpu) -> Kernel:
     if isinstance(core, Convolution):
         floats += plan.height * plan.tile.rows * plan.window_pitch
     with writer.body(), T.parallel(0, plan.batch * plan.blocks * plan.panels) as number:
-        _Task(plan, layer, writer, (a, b, writer[source]), scratch(floats), number).write(cpu)
+        panel, index = T.bind(number % plan.panels), T.bind(number // plan.panels)
+        first = T.bind(index % plan.blocks * plan.height)
+        tiles = T.bind(T.min(plan.tiles - first, plan.height))
+        block = Block(T.bind(index // plan.blocks), panel, first * plan.tile.rows, tiles, plan.rows)
+        Task(plan, layer, writer, (a, b, writer[source]), scratch(floats), block).write(cpu)
     kernel = writer.kernel()
     return replace(kernel, function=with_scratch(kernel.function, floats))
 
 
-class _Task:
+class Task:
     def __init__(
         self,
-        plan: _Plan,
+        plan: Plan,
         layer: Layer,
         writer: KernelWriter,
         operands: tuple[View, View | None, Any],
         memory: Any,
-        number: Any,
+        block: Block,
     ) -> None:
         self.plan, self.layer, self.writer, self.memory = plan, layer, writer, memory
         self.a, self.b, self.weights = operands
-        self.panel, self.block = T.bind(number % plan.panels), T.bind(number // plan.panels)
-        self.batch = T.bind(self.block // plan.blocks)
-        self.first = T.bind(self.block % plan.blocks * plan.height)
-        self.count = T.bind(T.min(plan.tiles - self.first, plan.height))
+        self.block, self.batch, self.panel, self.count = (
+            block,
+            block.batch,
+            block.panel,
+            block.tiles,
+        )
 
     def write(self, cpu: Cpu) -> None:
         plan, core = self.plan, self.layer.core
         if isinstance(core, Convolution):
-            with when(plan.panels == 1 or is_stale(self.block)):
+            with when(plan.panels == 1 or is_stale(self.block.top)):
                 self._copy_windows(core, cpu)
         with loop(0, plan.chunks) as chunk, loop(0, self.count) as index:
-            top = T.bind(plan.top(self.first + index))
+            top = T.bind(self._top(index))
             is_last = plan.chunks == 1 or chunk == plan.chunks - 1
             self._multiply(chunk, index, top)
             with when(is_last):
                 self._finish(index, top)
+
+    def _top(self, index: Any) -> Any:
+        rows = self.plan.tile.rows
+        return T.min(self.block.top + index * rows, self.block.bottom - rows)
 
     def _window_place(self, index: Any, row: Any) -> Any:
         plan = self.plan
@@ -156,7 +188,7 @@ class _Task:
         x, window, channels = core.x, core.window, core.x.shape[3]
         (height, width), vectors = window.steps, Vectors.covering(channels, cpu.lanes)
         with loop(0, self.count) as index, loop(0, self.plan.tile.rows) as row:
-            pixel = T.bind(self.plan.top(self.first + index) + row)
+            pixel = T.bind(self._top(index) + row)
             image, down, across = map(
                 T.bind, (pixel // (height * width), pixel // width % height, pixel % width)
             )

@@ -17,35 +17,40 @@ _LONGEST_KEPT_ROW, _LONGEST_NARROW_SUM, _LEAST_EXPONENT = 4096, 256, -87
 
 
 def rows_kernel(layer: Layer, cpu: Cpu) -> Kernel:
-    core, (rows, length) = layer.core, layer.shape
+    core = layer.core
     assert isinstance(core, Normalise)
-    vectors, is_softmax = Vectors.covering(length, cpu.lanes), core.epsilon is None
-    writer = KernelWriter.for_layers(
-        "softmax" if is_softmax else "layer_norm", [layer], core.x.base
-    )
-    with writer.body(), T.parallel(0, rows) as row:
-
-        def read(at: Any) -> Any:
-            return vectors.read(writer, core.x, row, at)
-
-        if core.epsilon is None:
-            peak = _reduce(vectors, read, is_max=True)
-            term, total = _summed_once(
-                vectors, lambda at: _normal_exp(vectors, read(at) - vectors.splat(peak))
-            )
-            scale = T.bind(1 / total)
-        else:
-            mean = T.bind(_reduce(vectors, read) / length)
-
-            def term(at: Any) -> Any:
-                return T.bind(read(at) - vectors.splat(mean))
-
-            variance = _reduce(vectors, lambda at: (centred := term(at)) * centred) / length
-            scale = T.bind(1 / T.sqrt(variance + core.epsilon))
-        with loop(0, vectors.count) as vector:
-            at = vectors.start(vector)
-            vectors.finish(writer, layer, term(at) * vectors.splat(scale), row, at)
+    name = "softmax" if core.epsilon is None else "layer_norm"
+    writer = KernelWriter.for_layers(name, [layer], core.x.base)
+    with writer.body(), T.parallel(0, layer.shape[0]) as row:
+        normalise_row(writer, layer, cpu, row)
     return writer.kernel()
+
+
+def normalise_row(writer: KernelWriter, layer: Layer, cpu: Cpu, row: Any) -> None:
+    core, length = layer.core, layer.shape[1]
+    assert isinstance(core, Normalise)
+    vectors = Vectors.covering(length, cpu.lanes)
+
+    def read(at: Any) -> Any:
+        return vectors.read(writer, core.x, row, at)
+
+    if core.epsilon is None:
+        peak = _reduce(vectors, read, is_max=True)
+        term, total = _summed_once(
+            vectors, lambda at: _normal_exp(vectors, read(at) - vectors.splat(peak))
+        )
+        scale = T.bind(1 / total)
+    else:
+        mean = T.bind(_reduce(vectors, read) / length)
+
+        def term(at: Any) -> Any:
+            return T.bind(read(at) - vectors.splat(mean))
+
+        variance = _reduce(vectors, lambda at: (centred := term(at)) * centred) / length
+        scale = T.bind(1 / T.sqrt(variance + core.epsilon))
+    with loop(0, vectors.count) as vector:
+        at = vectors.start(vector)
+        vectors.finish(writer, layer, term(at) * vectors.splat(scale), row, at)
 
 
 def _normal_exp(vectors: Vectors, x: Any) -> Any:

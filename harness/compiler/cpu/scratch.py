@@ -16,9 +16,9 @@ def local(count: int, dtype: str = "float32") -> Any:
     return T.decl_buffer((count,), dtype, data=lines.data)
 
 
-def scratch(floats: int) -> Any:
+def scratch(floats: int, start: int = 0) -> Any:
     """For use within a parallel loop. Give the kernel `with_scratch` as well."""
-    address = T.call_extern(PointerType(PrimType("float32"), "global"), "harness_scratch")
+    address = T.call_extern(PointerType(PrimType("float32"), "global"), "harness_scratch", start)
     return T.decl_buffer((floats,), "float32", data=T.bind(address))
 
 

@@ -175,8 +175,10 @@ void harness_stop_threads() {
   pool = {};
 }
 
-// For kernels: this thread's own memory.
-__attribute__((visibility("hidden"))) void* harness_scratch() { return self->scratch; }
+// For kernels: this thread's own memory, from the n-th float on.
+__attribute__((visibility("hidden"))) void* harness_scratch(int32_t n) {
+  return self->scratch + n * sizeof(float);
+}
 
 // For kernels: whether this thread's last call in this launch had the same key, so that what it
 // then put in its scratch memory can serve again.

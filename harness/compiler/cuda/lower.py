@@ -16,6 +16,7 @@ from harness.compiler.lowering.arrange import arrange
 from harness.compiler.lowering.fuse import fuse_layers
 from harness.compiler.lowering.generic import fuse_the_rest
 from harness.compiler.lowering.layers import Kernel, Layer
+from harness.compiler.lowering.merging import siblings_and_pools
 from harness.compiler.lowering.schedule import Nest, schedule_kernels
 
 _BLOCK, _WARP = 256, 32
@@ -37,7 +38,7 @@ class CudaLowering:
         self.teams: list[Sequence[Layer]] = []
 
     def lower(self, module: IRModule) -> IRModule:
-        module = fuse_layers(arrange(module), self._kernel, merges=True)
+        module = fuse_layers(arrange(module), self._kernel, siblings_and_pools)
         return schedule_kernels(fuse_the_rest(module, on_gpu=True), _schedule)
 
     @property

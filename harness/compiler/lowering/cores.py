@@ -19,7 +19,7 @@ from harness.compiler.lowering.views import Fit
 
 FLOATS = ("float32", "float16")
 # An image's few planes can be read where they lie; more of them would thrash the cache.
-_FEW_CHANNELS = 4
+FEW_CHANNELS = 4
 
 
 def starts_layer(call: Expr) -> bool:
@@ -51,9 +51,7 @@ def core_of(call: Expr, view: Callable[..., View]) -> Core:
     if op in ("nn.softmax", "nn.layer_norm"):
         rows = view(call.args[0], lambda layout: _as_rows(layout, domain_of(call)), "float16")
         return Normalise(rows, None if op == "nn.softmax" else float(attrs.epsilon))
-    is_image = (
-        op == "nn.conv2d" and attrs.groups == 1 and shape_of(call.args[0])[3] <= _FEW_CHANNELS
-    )
+    is_image = op == "nn.conv2d" and attrs.groups == 1 and shape_of(call.args[0])[3] <= FEW_CHANNELS
 
     def fit(layout: Layout) -> Layout | None:
         fits = layout.is_even(0, 1, 2, 3) and (is_image or layout.is_contiguous(3))

@@ -18,27 +18,27 @@ from harness.compiler.dataflow import (
 )
 from harness.compiler.lowering.concats import Place, Placement, place_results, rejoin_slices
 from harness.compiler.lowering.cores import core_of, domain_of
-from harness.compiler.lowering.groups import STEP_OPS, Group, find_groups
+from harness.compiler.lowering.groups import STEP_OPS, Group, find_groups, readers_in
 from harness.compiler.lowering.layers import Copy, Earlier, KernelMaker, Layer, Step, View
-from harness.compiler.lowering.merging import merge_groups
+from harness.compiler.lowering.merging import Team, TeamFinder
 from harness.compiler.lowering.operators import static_op
 from harness.compiler.lowering.views import Fit, as_matrix, find_view
 from harness.compiler.origins import numbers_in, tag
 
 
-def fuse_layers(module: IRModule, make_kernel: KernelMaker, merges: bool) -> IRModule:
-    """With `merges`, a kernel may be asked for several layers at once."""
+def fuse_layers(module: IRModule, make_kernel: KernelMaker, find_teams: TeamFinder) -> IRModule:
+    """A kernel is asked for all the layers of a team at once."""
 
     def rewrite(bindings: list[Binding], read_later: set[Expr], emitter: Emitter) -> None:
-        groups = find_groups(bindings, read_later)
-        teams = merge_groups(groups) if merges else [[group] for group in groups]
-        by_result = {group.result: team for team in teams for group in team}
+        readers = readers_in(bindings, read_later)
+        groups = find_groups(bindings, readers)
+        teams = find_teams(groups, readers)
+        by_result = {team.kept[0].result: team for team in teams}
         absorbed = {binding.var for group in groups for binding in group.bindings}
         block = _Block(emitter, make_kernel, place_results(bindings, groups))
         for binding in emitter.each(bindings):
             if team := by_result.get(binding.var):
                 block.layers(team)
-                team.clear()
             elif binding.var in absorbed:
                 continue
             elif binding.var in block.plan.places:
@@ -58,11 +58,11 @@ class _Block:
         self.latest: dict[Expr, Expr] = {}
         self.owners: dict[Expr, Expr] = {}
 
-    def layers(self, team: Sequence[Group]) -> None:
-        members = (binding.var.name for group in team for binding in group.bindings)
+    def layers(self, team: Team) -> None:
+        members = (binding.var.name for group in team.groups for binding in group.bindings)
         self.emitter.tag = tag(numbers_in(*members))
-        self._call([self._layer(group) for group in team])
-        for group in team:
+        self._call([self._layer(group) for group in team.groups])
+        for group in team.kept:
             self._define(group.result)
 
     def concat(self, binding: Binding) -> None:

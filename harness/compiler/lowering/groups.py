@@ -17,6 +17,7 @@ STEP_OPS = frozenset(
 )
 _MOVES = ("reshape", "permute_dims")
 _MOST_BINDINGS = 32
+Readers = dict[Expr, set[int]]
 
 
 @dataclass(frozen=True)
@@ -39,13 +40,18 @@ class Group:
         return as_matrix(layout.broadcast(shape_of(at)), self.moves[at], domain)
 
 
-def find_groups(bindings: Sequence[Binding], read_later: Collection[Expr]) -> list[Group]:
-    readers: dict[Expr, set[int]] = defaultdict(set)
+def readers_in(bindings: Sequence[Binding], read_later: Collection[Expr]) -> Readers:
+    """What follows the block counts as one more binding."""
+    readers: Readers = defaultdict(set)
     for index, binding in enumerate(bindings):
         for leaf in leaves(binding.value):
             readers[leaf].add(index)
     for var in read_later:
         readers[var].add(len(bindings))
+    return readers
+
+
+def find_groups(bindings: Sequence[Binding], readers: Readers) -> list[Group]:
     groups, taken = [], {len(bindings)}
     # Where two layers meet, the later takes the sum, and the earlier need not wait for it.
     for index, binding in reversed(list(enumerate(bindings))):
@@ -57,7 +63,7 @@ def find_groups(bindings: Sequence[Binding], read_later: Collection[Expr]) -> li
 
 
 def _grow(
-    start: int, bindings: Sequence[Binding], readers: dict[Expr, set[int]], taken: set[int]
+    start: int, bindings: Sequence[Binding], readers: Readers, taken: set[int]
 ) -> tuple[list[int], dict[Expr, tuple[Expr, ...]]]:
     """Add readers in order while they fit, and go back to the last point with one open end."""
     group = Group([bindings[start]], {bindings[start].var: ()})

@@ -144,5 +144,5 @@ class Kernel:
     written: list[Expr]
 
 
-# Several layers are siblings on one input, or a chain of pools: see merging.py.
+# Several layers are a team: see merging.py.
 KernelMaker = Callable[[Sequence[Layer]], Kernel]

@@ -12,7 +12,6 @@ from harness.compiler.dataflow import Expr, dtype_of, shape_of
 from harness.compiler.lowering.layers import Kernel, Layer
 
 SCHEDULED = "tirx.is_scheduled"
-LAYER = "harness.is_layer"
 _OPAQUE = 8  # The operator pattern that FuseOps leaves alone.
 
 
@@ -38,10 +37,14 @@ class KernelWriter:
     def __getitem__(self, tensor: Expr) -> Any:
         return self._buffers[tensor]
 
+    def stand_in(self, tensor: Expr, buffer: Any) -> None:
+        """For a tensor that exists only within the kernel."""
+        self._buffers[tensor] = buffer
+
     @contextmanager
     def body(self) -> Iterator[None]:
         with self._builder, T.prim_func(is_private=True, s_tir=True):
-            T.func_attr({"tirx.noalias": True, SCHEDULED: True, LAYER: True, "op_pattern": _OPAQUE})
+            T.func_attr({"tirx.noalias": True, SCHEDULED: True, "op_pattern": _OPAQUE})
             parameters = [
                 T.arg(f"tensor{index}", T.Buffer(shape_of(x), dtype_of(x)))
                 for index, x in enumerate(self.arguments)
