@@ -15,6 +15,7 @@ from harness.compiler.dataflow import (
     Emitter,
     Expr,
     all_bindings,
+    constant,
     dtype_of,
     ints,
     leaves,
@@ -117,21 +118,30 @@ def _accumulated_in_float32(emitter: Emitter, call: Expr) -> Expr | None:
 def _summed_in_float64(emitter: Emitter, call: Expr) -> Expr | None:
     """One thread adds the terms in turn, and a long float32 sum would lose three digits."""
     (x,) = call.args
-    if dtype_of(x) != "float32" or math.prod(shape_of(x)) < _LONG_SUM * math.prod(shape_of(call)):
+    terms = math.prod(shape_of(x)) // math.prod(shape_of(call))
+    if dtype_of(x) != "float32" or terms < _LONG_SUM:
         return None
-    return emitter.astype(substituted(call, {x: emitter.astype(x, "float64")}), "float32")
+    total = _reduction(emitter.builder, call, te.sum, "float64", "long_sum")
+    if op_name(call) == "relax.mean":
+        total = R.divide(total, constant(np.float64(terms)))
+    return emitter.astype(total, "float32")
 
 
 def _extreme(builder: Any, call: Expr) -> Expr:
     """TVM starts from the largest finite number, so its maximum of -inf is not -inf."""
-    is_max, shape, dtype = op_name(call) == "relax.max", shape_of(call.args[0]), dtype_of(call)
-    given = range(len(shape)) if call.attrs.axis is None else ints(call.attrs.axis)
-    axes = [axis % len(shape) for axis in given]
+    is_max, dtype = op_name(call) == "relax.max", dtype_of(call)
     limits = (-np.inf, np.inf) if "float" in dtype else (np.iinfo(dtype).min, np.iinfo(dtype).max)
     start = tirx.const(limits[0 if is_max else 1], dtype)
     reducer = te.comm_reducer(
         lambda a, b: (tirx.Max if is_max else tirx.Min)(a, b), lambda _: start
     )
+    return _reduction(builder, call, reducer, dtype, "extreme")
+
+
+def _reduction(builder: Any, call: Expr, reducer: Any, dtype: str, name: str) -> Expr:
+    shape = shape_of(call.args[0])
+    given = range(len(shape)) if call.attrs.axis is None else ints(call.attrs.axis)
+    axes = [axis % len(shape) for axis in given]
 
     def compute(x: Any) -> Any:
         over = {axis: te.reduce_axis((0, x.shape[axis])) for axis in axes}
@@ -139,11 +149,12 @@ def _extreme(builder: Any, call: Expr) -> Expr:
 
         def element(*at: Any) -> Any:
             index = dict(zip(kept, at, strict=True)) | {axis: r.var for axis, r in over.items()}
-            return reducer(x(*map(index.get, range(len(shape)))), axis=list(over.values()))
+            term = x(*map(index.get, range(len(shape)))).astype(dtype)
+            return reducer(term, axis=list(over.values()))
 
         return te.compute(call.ty.shape.values, element)
 
-    return builder.call_te(compute, call.args[0], primfunc_name_hint="extreme")
+    return builder.call_te(compute, call.args[0], primfunc_name_hint=name)
 
 
 def _wrapped(index: Any, size: Any) -> Any:
