@@ -31,12 +31,13 @@ def non_max_suppression(
 def _suppress(low: Any, high: Any, limit: int, threshold: Any) -> list[int]:
     """The boxes come best first. They are compared a block at a time, since a call costs more
     than a comparison."""
-    table, chosen = np.vstack([low.T, high.T, (high - low).prod(1)]), list[int]()
+    table, chosen = np.array([*low.T, *high.T, (high - low).prod(1)]), list[int]()
 
     def overlaps(these: Any, those: Any) -> Any:
-        a, b = table[:, these, None], table[:, None, those]
-        height, width = np.maximum(np.minimum(a[2:4], b[2:4]) - np.maximum(a[:2], b[:2]), 0)
-        shared = height * width
+        # Indexing would lay a box's numbers side by side, and numpy would not vectorise.
+        a, b = table.take(these, 1)[:, :, None], table.take(those, 1)
+        height, width = (np.minimum(a[n + 2], b[n + 2]) - np.maximum(a[n], b[n]) for n in (0, 1))
+        shared = height.clip(0) * width.clip(0)
         return shared / (a[4] + b[4] - shared) > threshold
 
     for start in range(0, len(low), _BOXES_A_BLOCK):
