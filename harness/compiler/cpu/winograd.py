@@ -108,7 +108,9 @@ def winograd_kernel(layer: Layer, cpu: Cpu) -> Kernel | None:
     )
     plan = min(plans, key=lambda plan: plan.cycles * imbalance(plan.blocks * plan.panels))
     direct = layer.shape[0] * 9 * depth * outputs.count / 2
-    if plan.cycles > 0.9 * direct or not np.isfinite(core.weights).all():
+    # The sums of a quantised model's integers must be exact.
+    is_whole = np.array_equal(core.weights, np.round(core.weights))
+    if plan.cycles > 0.9 * direct or is_whole or not np.isfinite(core.weights).all():
         return None
     weights = constant(packed(_transformed(core.weights), outputs))
     writer = KernelWriter.for_layers("winograd", [layer], core.x.base, weights)

@@ -1,15 +1,19 @@
 """Quantisation steps, as the arithmetic that defines them. Those that TensorRT takes stay whole."""
 
+import functools
 import math
 from typing import Any
 
 import numpy as np
 from tvm.relax import op as R
 
-from harness.compiler.dataflow import Expr, constant
+from harness.compiler.dataflow import Expr, array_of, constant, is_constant, shape_of
 from harness.compiler.importer.layers import convolved
 from harness.compiler.importer.node import Node, converts
 from harness.graph.analysis.quantisation import is_symmetric
+
+# The largest byte less a zero point, and the end of float32's unbroken run of integers.
+_WIDEST, _LARGEST_EXACT = 255, 2**24
 
 
 def _parameter(node: Node, index: int, dtype: str) -> Expr:
@@ -60,8 +64,13 @@ def dequantize_linear(node: Node) -> Expr:
 
 def _centred(node: Node, index: int, zero: int, axis: int) -> Expr:
     """An integer operand less its zero point, which is one number or one along `axis`."""
-    x = node.astype(node[index], "int32")
-    return R.subtract(x, _spread(node, zero, "int32", index, axis)) if node.has(zero) else x
+    x = node.astype(node[index], "float32")
+    if not node.has(zero):
+        return x
+    point = _spread(node, zero, "float32", index, axis)
+    if is_constant(x) and is_constant(point):
+        return constant(array_of(x) - array_of(point))
+    return node.emit(R.subtract(x, point))
 
 
 def _spread(node: Node, index: int, dtype: str, like: int, axis: int) -> Expr:
@@ -71,25 +80,55 @@ def _spread(node: Node, index: int, dtype: str, like: int, axis: int) -> Expr:
     return node.along(values, axis % rank, rank) if len(node.shape(index)) == 1 else values
 
 
+def _exact_spans(weights: Expr, depth: int, others: tuple[int, ...]) -> list[tuple[int, int]]:
+    """Stretches of the axis `depth` over which, with the `others`, float32 sums cannot round."""
+    shape = shape_of(weights)
+    sizes = np.abs(array_of(weights)) if is_constant(weights) else np.broadcast_to(_WIDEST, shape)
+    terms, length = np.moveaxis(sizes.sum(others, float, keepdims=True), depth, 0), shape[depth]
+    while length and terms.size:
+        starts = range(0, len(terms), length)
+        if _WIDEST * np.add.reduceat(terms, starts).max() <= _LARGEST_EXACT:
+            return [(start, min(start + length, len(terms))) for start in starts]
+        length = math.ceil(length / 2) if length > 1 else 0
+    return []
+
+
 @converts("MatMulInteger")
-def integer_product(node: Node) -> Expr:
-    return R.matmul(_centred(node, 0, 2, -2), _centred(node, 1, 3, -1))
+def integer_product(node: Node, operand: int = 1, zero: int = 3) -> Expr:
+    """In float32, which has the fast kernels."""
+    x, weights = _centred(node, 0, 2, -2), _centred(node, operand, zero, -1)
+    last, depth = len(shape_of(x)) - 1, max(len(shape_of(weights)) - 2, 0)
+    parts = [
+        R.matmul(node.slice(x, last, *span), node.slice(weights, depth, *span))
+        for span in _exact_spans(weights, depth, ()) or [(0, shape_of(x)[last])]
+    ]
+    return functools.reduce(R.add, (node.astype(part, "int32") for part in parts))
 
 
 @converts("ConvInteger")
-def integer_convolution(node: Node) -> Expr:
-    return convolved(node, _centred(node, 0, 2, 1), _centred(node, 1, 3, 0))
+def integer_convolution(node: Node, operand: int = 1, zero: int = 3) -> Expr:
+    x, weights = _centred(node, 0, 2, 1), _centred(node, operand, zero, 0)
+    spans = _exact_spans(weights, 1, tuple(range(2, len(shape_of(weights)))))
+    if len(spans) == 1:
+        pairs = [(x, weights)]
+    elif spans and node.attr("group", 1) == 1:
+        pairs = [(node.slice(x, 1, *span), node.slice(weights, 1, *span)) for span in spans]
+    else:
+        return convolved(node, node.astype(x, "int32"), node.astype(weights, "int32"))
+    # TensorRT may convolve by a transform, which leaves fractions.
+    parts = (R.round(convolved(node, *pair)) for pair in pairs)
+    return functools.reduce(R.add, (node.astype(part, "int32") for part in parts))
 
 
 @converts("QLinearMatMul", "QLinearConv")
 def quantised_layer(node: Node) -> Expr:
     if node.op == "QLinearConv":
-        total = convolved(node, _centred(node, 0, 2, 1), _centred(node, 3, 5, 0))
+        total = integer_convolution(node, 3, 5)
         if node.has(8):
             total = R.add(total, node.along(node[8], 1, len(node.shape())))
         axes = 1, 1
     else:
-        total, axes = R.matmul(_centred(node, 0, 2, -2), _centred(node, 3, 5, -1)), (-2, -1)
+        total, axes = integer_product(node, 3, 5), (-2, -1)
     scales = R.multiply(
         _spread(node, 1, "float32", 0, axes[0]), _spread(node, 4, "float32", 3, axes[1])
     )
