@@ -74,6 +74,16 @@ def test_convolutions_of_volumes(tmp_path, target):
     check_build(save(model, tmp_path), tmp_path, target)
 
 
+def test_a_spectrogram_of_a_signal_as_pytorch_gives_it(tmp_path):
+    text = """g (float[2,40] x, float[8] window) => (float[] y) <int64 hop = {4}, int64 n = {8}> {
+        y = STFT(x, hop, window, n) }"""
+    report = harness.compile(save(text, tmp_path), "cpu", tmp_path / "out")
+    x, window = np.random.default_rng(0).random((2, 40), np.float32), np.hanning(8).astype("f4")
+    (y,) = harness.load(report).run(None, {"x": x, "window": window})
+    frames = np.lib.stride_tricks.sliding_window_view(x, 8, 1)[:, ::4]
+    np.testing.assert_allclose(y[..., 0] + 1j * y[..., 1], np.fft.rfft(frames * window), atol=1e-5)
+
+
 def test_what_cannot_compile_names_its_node(tmp_path):
     text = "g (float[2,2] x) => (float[2,2] y) { [mystery] y = com.example.Twist(x) }"
     with pytest.raises(harness.InputError, match=r"'mystery' \(Twist\).*custom operator"):

@@ -1,4 +1,4 @@
-"""Repairs of nodes whose operand types disagree, as some exporters write them.
+"""Repairs of nodes whose operands break ONNX's rules, as some exporters write them.
 
 Postcondition: a Range has three scalars of one type, and no float64 constant meets a narrower
 float in one operation. They run inside the folding sweep, because only then are the types known,
@@ -23,8 +23,20 @@ def mend_types(node: ir.Node, editor: Editor, journal: Journal) -> None:
     elif node.op_type == "Pad" and (axes := constant_of(operand(node, 3))) is not None:
         # ONNX allows int32 here, and its own shape inference does not.
         node.replace_input_with(3, editor.constant(f"{node.name}/axes", axes.astype(np.int64)))
+    elif node.op_type == "STFT":
+        _add_parts_axis(node, editor)
     elif node.op_type in _SAME_TYPE_OPERANDS:
         _narrow_float64_constants(node, editor, journal)
+
+
+def _add_parts_axis(node: ir.Node, editor: Editor) -> None:
+    """PyTorch gives a real signal as [batch, samples], which ONNX Runtime accepts."""
+    signal = operands(node)[0]
+    if signal.shape is not None and len(signal.shape) == 2:
+        axes = editor.constant(f"{node.name}/axes", np.array([2], np.int64))
+        node.prepend(wider := editor.node("Unsqueeze", [signal, axes], f"{node.name}/parts"))
+        wider.outputs[0].type, wider.outputs[0].shape = signal.type, ir.Shape([*signal.shape, 1])
+        node.replace_input_with(0, wider.outputs[0])
 
 
 def _mend_range(node: ir.Node, editor: Editor, journal: Journal) -> None:
