@@ -20,6 +20,7 @@ from harness.journal import log
 from harness.machine import PINNED, cache_folder, cpu_features, find_gpu, installed_version
 from harness.options import BuildOptions, ModelOptions
 from harness.report import BuildReport
+from harness.sources import recorded_path
 from harness.staging import staged_folder
 
 _MOST_BYTES = 4 << 30
@@ -81,7 +82,7 @@ def cached_build(
         log.info("Copying an unchanged build from the cache")
         with staged_folder(output, require_replaceable) as folder:
             shutil.copytree(artifact.folder, folder, dirs_exist_ok=True)
-            artifact.build_record["source"]["path"] = str(path.resolve())
+            artifact.build_record["source"]["path"] = recorded_path(path)
             (folder / BUILD_RECORD).write_text(json.dumps(artifact.build_record, indent=2) + "\n")
         seconds = {"cache": round(time.perf_counter() - start, 3)}
         return replace(report, artifact=str(output), cached=True, seconds=seconds)

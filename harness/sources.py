@@ -5,7 +5,8 @@ import http.client
 import os
 import shutil
 import urllib.request
-from pathlib import Path
+from functools import partial
+from pathlib import Path, PurePosixPath
 from urllib.parse import urlsplit
 
 from harness.artifact import sha256
@@ -15,6 +16,7 @@ from harness.machine import cache_folder
 from harness.staging import staged_file
 
 _PATIENCE_SECONDS = 60
+_LOCATION = b"\n\x08location\x12"  # How protobuf writes the key of external data.
 
 
 def locate(source: str | os.PathLike[str]) -> Path:
@@ -34,12 +36,39 @@ def _from_the_hub(address: str) -> Path:
     parts = address.removeprefix("hf://").split("/", 2)
     if len(parts) != 3 or not all(parts):
         raise InputError(f"Cannot read '{address}'. Write it as hf://ORG/REPO/PATH.")
+    repository, name = "/".join(parts[:2]), PurePosixPath(parts[2])
+    fetch = partial(huggingface_hub.hf_hub_download, repository)
     try:
-        return Path(huggingface_hub.hf_hub_download("/".join(parts[:2]), parts[2]))
+        path = Path(fetch(str(name)))
+        # The hub's own cache holds links, and external data may not lie behind one.
+        for file in (*data, name.name) if (data := _external_data(path)) else ():
+            path = Path(fetch(str(name.parent / file), local_dir=cache_folder("hub") / repository))
+        return path
     except (errors.RepositoryNotFoundError, errors.RemoteEntryNotFoundError, ValueError) as error:
         raise InputError(f"Cannot find {address}: {error}") from error
     except OSError as error:
         raise MachineError(f"Cannot download {address}: {error}") from error
+
+
+def _external_data(model: Path) -> list[str]:
+    """The files that it names within its folder. The loader says what is wrong with the rest."""
+    if _LOCATION not in model.read_bytes():
+        return []
+    import onnx
+    from google.protobuf.message import DecodeError
+
+    try:
+        proto = onnx.load(model, format="protobuf", load_external_data=False)
+    except DecodeError:
+        return []
+    tensors = onnx.external_data_helper._get_all_tensors(proto)
+    named = {e.value for tensor in tensors for e in tensor.external_data if e.key == "location"}
+    return sorted(name for name in named if not {"/", ".."} & set(PurePosixPath(name).parts))
+
+
+def recorded_path(model: Path) -> str:
+    """A link keeps its place, since external data lies beside it."""
+    return str(model.parent.resolve() / model.name)
 
 
 def download(url: str, checksum: str | None) -> Path:

@@ -35,6 +35,7 @@ from harness.journal import Journal
 from harness.machine import PINNED, find_gpu
 from harness.options import BuildOptions, Feeds, ModelOptions, compute_capability
 from harness.report import BuildReport, KernelReport
+from harness.sources import recorded_path
 from harness.staging import staged_file, staged_folder
 from harness.trt.library import TensorRt, find_tensorrt
 from harness.version import __version__
@@ -61,7 +62,12 @@ def build(
         manifest.further = further
         report = _report(builds)
         record = {
-            "source": {"path": str(path.resolve()), "sha256": manifest.model_sha256},
+            "source": {"path": recorded_path(path), "sha256": manifest.model_sha256},
+            "rewriting": {
+                "pin_if": dict(specialisations[0].pin_if),
+                "dense": specialisations[0].dense,
+                "keep_fp32": list(specialisations[0].keep_fp32),
+            },
             "engines": {name: artifact.sha256(folder / name) for name in manifest.engines},
             "seconds": report.seconds,
         }

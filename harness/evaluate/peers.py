@@ -2,6 +2,7 @@
 
 import importlib.util
 import sys
+from dataclasses import replace
 from functools import cache, partial
 
 import numpy as np
@@ -15,7 +16,7 @@ from harness.evaluate.reference import Reference
 from harness.evaluate.results import Skipped
 from harness.evaluate.runner import Runner
 from harness.graph import source
-from harness.graph.prepare import prepare
+from harness.graph.prepare import drop_guards, prepare
 from harness.journal import Journal
 from harness.options import Feeds, ModelOptions
 
@@ -67,5 +68,6 @@ def static_model(reference: Reference, manifest: Manifest) -> bytes:
     """The same static graph, casts and all, so that only the back ends differ."""
     model, shapes = source.load(reference.path), {spec.name: spec.shape for spec in manifest.inputs}
     options = ModelOptions(shapes, reference.constants, reference.outputs, manifest.precision)
-    prepare(model, options, Journal())
+    prepare(model, replace(options, **reference.rewriting), Journal())
+    drop_guards(model)
     return ir.to_proto(model).SerializeToString()

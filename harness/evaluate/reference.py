@@ -1,6 +1,6 @@
 """The original model under ONNX Runtime, taking and giving what an artifact does."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -24,6 +24,8 @@ from harness.journal import Journal
 from harness.options import Feeds
 from harness.sources import locate
 
+_LARGEST_SETTING = 8  # Smaller tensors may decide a shape, as Resize's scales do.
+
 
 @dataclass(frozen=True)
 class Reference:
@@ -33,6 +35,7 @@ class Reference:
     constants: Feeds = field(default_factory=dict)
     warnings: Sequence[str] = ()
     may_tidy: bool = True
+    rewriting: Mapping[str, Any] = field(default_factory=dict)
 
     @classmethod
     def of(cls, artifact: Artifact, model: str | None = None) -> "Reference":
@@ -53,7 +56,8 @@ class Reference:
             warnings.append(f"{path} is not the file that the artifact was built from.")
         constants = read_arrays(artifact.folder / manifest.constants) if manifest.constants else {}
         outputs = [spec.name for spec in manifest.outputs]
-        return cls(path, manifest.inputs, outputs, constants, warnings)
+        rewriting = artifact.build_record.get("rewriting", {})
+        return cls(path, manifest.inputs, outputs, constants, warnings, rewriting=rewriting)
 
     @cached_property
     def _model(self) -> ir.Model:
@@ -101,6 +105,21 @@ class Reference:
         for value in (value for node in all_nodes(model) for value in node.outputs):
             value.shape = value.type = None
         return model
+
+    def nudged(self, random: np.random.Generator) -> Runner:
+        """With its float32 weights and inputs changed in their last bit."""
+
+        def nudge(array: np.ndarray) -> np.ndarray:
+            if array.dtype != np.float32 or array.size <= _LARGEST_SETTING:
+                return array
+            return array * (1 + random.choice(np.float32([-(2**-23), 2**-23]), array.shape))
+
+        model = self._tidied()
+        for value in model.graph.initializers.values():
+            if value.dtype == ir.DataType.FLOAT and value.const_value is not None:
+                value.const_value = ir.Tensor(nudge(value.const_value.numpy()), name=value.name)
+        plain = self.runner(session=ort.open_session(model, optimise=False))
+        return Runner(plain.name, lambda feeds: plain.run({k: nudge(x) for k, x in feeds.items()}))
 
     def runner(self, name: str = "ONNX Runtime", session: Any = None) -> Runner:
         # Its integer kernels round otherwise than the model says, and may saturate.

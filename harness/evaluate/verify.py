@@ -15,6 +15,8 @@ from harness.journal import log
 from harness.options import Feeds
 from harness.runtime.feeds import specialisation_for
 
+_NUDGES = 3
+
 
 def verify(
     runner: Runner, reference: Reference, tolerance: Tolerance, samples: Sequence[Feeds] = ()
@@ -33,6 +35,8 @@ def verify(
         answers.append(dict(zip(reference.outputs, moved, strict=True)))
     warnings = [*reference.warnings, *_weaknesses(answers, tolerance)]
     results = list(worst.values())
+    if unsteady := [r.name for r in results if not r.passed and r.name in reference.steps]:
+        warnings += _own_noise(reference, tolerance, samples, answers, unsteady)
     return Verification(all(result.passed for result in results), len(samples), results, warnings)
 
 
@@ -58,6 +62,29 @@ def verify_artifact(
     return Verification(
         all(p.passed for p in parts), sum(p.samples for p in parts), worst, warnings
     )
+
+
+def _own_noise(
+    reference: Reference,
+    tolerance: Tolerance,
+    samples: Sequence[Feeds],
+    answers: Sequence[Feeds],
+    names: Sequence[str],
+) -> list[str]:
+    """A deep quantised model can turn one rounding into many steps. This changes no verdict."""
+    random, results = np.random.default_rng(0), []
+    for runner in (reference.nudged(random) for _ in range(_NUDGES)):
+        for feeds, answer in zip(samples, answers, strict=False):
+            moved = dict(zip(reference.outputs, runner.run(feeds), strict=True))
+            results += compare(moved, answer, tolerance, reference.ranked, reference.steps)
+    errors = {n: [r.max_error for r in results if r.name == n and not r.passed] for n in names}
+    return [
+        f"ONNX Runtime fails this check against itself: '{name}' moves by {max(found):.3g} when "
+        "the weights and inputs change in their last bit. An error of that size may be the "
+        "model's own rounding. Judge it with --atol, or by your task's accuracy."
+        for name, found in errors.items()
+        if found
+    ]
 
 
 def _badness(result: Comparison) -> tuple[bool, float]:

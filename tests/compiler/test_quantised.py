@@ -90,6 +90,34 @@ def test_verify_counts_steps(tmp_path, target):
     assert not verified(report, error=2 * onnx.numpy_helper.to_array(step)).passed
 
 
+def test_a_model_that_is_noisier_than_the_limit_is_named(tmp_path):
+    net = Network()
+    x = net.input("x", net.random.random((64, 200), np.float32))
+    for _ in range(12):
+        x = net.op("Sin", net.op("Mul", net.layer("MatMul", x, (200, 200)), 3.0))
+    quantization.quantize_dynamic(save(net.model({"y": x}), tmp_path), tmp_path / "deep.onnx")
+    for path, is_noisy in ((tmp_path / "deep.onnx", True), (quantised(tmp_path, "default"), False)):
+        result = verified(harness.compile(path, "cpu", tmp_path / "out"), error=10)
+        assert not result.passed and ("against itself" in str(result.warnings)) == is_noisy
+
+
+@pytest.mark.parametrize("target", ["cpu", "trt", pytest.param("cuda", marks=pytest.mark.slow)])
+def test_integer_sums_are_exact_beyond_float32(tmp_path, target):
+    net, outputs, zeros = Network(), {}, [np.uint8(3), np.uint8(1)]
+
+    def large(*shape):
+        return net.random.integers(200, 256, shape, np.uint8)
+
+    rows, image = net.input("rows", large(2, 5, 1001)), net.input("image", large(1, 70, 12, 12))
+    outputs["fixed"] = net.op("MatMulInteger", rows, large(1001, 9), *zeros)
+    outputs["given"] = net.op("MatMulInteger", rows, net.input("b", large(2, 1001, 3)), *zeros)
+    for group in (1, 2, 70):
+        weights = large(70, 70 // group, 3, 3)
+        outputs[f"conv{group}"] = net.op("ConvInteger", image, weights, *zeros, group=group)
+    feeds = {"rows": rows.sample, "image": image.sample, "b": large(2, 1001, 3)}
+    check_build(save(net.model(outputs), tmp_path), tmp_path, target, [feeds], tolerance=0)
+
+
 @pytest.mark.parametrize("target", ["cpu", pytest.param("cuda", marks=pytest.mark.slow)])
 def test_ties_round_to_even_and_ends_saturate(tmp_path, target):
     text = """g (float[2,6] x) => (int8[2,6] q, float[2,6] y, float[2,6] shifted)

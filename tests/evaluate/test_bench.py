@@ -1,4 +1,5 @@
 import numpy as np
+import onnx
 import pytest
 
 import harness
@@ -63,6 +64,17 @@ def test_on_a_gpu_a_cpu_only_onnxruntime_is_warned_of(cpu_artifact, monkeypatch)
     result = bench.bench([cpu_artifact], seconds=0.01)
     assert any("can only use the CPU" in warning for warning in result.warnings)
     assert any("pip install onnxruntime-gpu" in skipped.reason for skipped in result.skipped)
+
+
+def test_gpu_peers_get_the_graph_that_was_compiled(tmp_path):
+    text = """g (float[4] x, bool c) => (float[4] y) { [pick] y = If(c) <
+        then_branch = a () => (float[4] t) { t = Exp(x) },
+        else_branch = b () => (float[4] e) { e = Sin(x) }> }"""
+    options = {"pin_if": {"pick": "else"}, "precision": "fp16", "keep_fp32": ["Sin"]}
+    built = Artifact.open(harness.compile(save(text, tmp_path), "cpu", tmp_path / "out", **options))
+    graph = onnx.load_from_string(peers.static_model(Reference.of(built), built.manifest)).graph
+    assert {node.op_type for node in graph.node} - {"Identity"} == {"Sin"}
+    assert [output.name for output in graph.output] == ["y"]
 
 
 def test_a_provider_that_fell_back_is_caught(cpu_artifact):
