@@ -112,7 +112,7 @@ class Reference:
         def nudge(array: np.ndarray) -> np.ndarray:
             if array.dtype != np.float32 or array.size <= _LARGEST_SETTING:
                 return array
-            return array * (1 + random.choice(np.float32([-(2**-23), 2**-23]), array.shape))
+            return np.nextafter(array, array * random.choice([0, 2], array.shape).astype("f4"))
 
         model = self._tidied()
         for value in model.graph.initializers.values():

@@ -93,8 +93,12 @@ def _exact_spans(weights: Expr, depth: int, others: tuple[int, ...]) -> list[tup
     return []
 
 
-@converts("MatMulInteger")
-def integer_product(node: Node, operand: int = 1, zero: int = 3) -> Expr:
+@converts("MatMulInteger", "ConvInteger")
+def integer_layer(node: Node) -> Expr:
+    return (_integer_convolution if node.op == "ConvInteger" else _integer_product)(node, 1, 3)
+
+
+def _integer_product(node: Node, operand: int, zero: int) -> Expr:
     """In float32, which has the fast kernels."""
     x, weights = _centred(node, 0, 2, -2), _centred(node, operand, zero, -1)
     last, depth = len(shape_of(x)) - 1, max(len(shape_of(weights)) - 2, 0)
@@ -105,8 +109,7 @@ def integer_product(node: Node, operand: int = 1, zero: int = 3) -> Expr:
     return functools.reduce(R.add, (node.astype(part, "int32") for part in parts))
 
 
-@converts("ConvInteger")
-def integer_convolution(node: Node, operand: int = 1, zero: int = 3) -> Expr:
+def _integer_convolution(node: Node, operand: int, zero: int) -> Expr:
     x, weights = _centred(node, 0, 2, 1), _centred(node, operand, zero, 0)
     spans = _exact_spans(weights, 1, tuple(range(2, len(shape_of(weights)))))
     if len(spans) == 1:
@@ -123,12 +126,12 @@ def integer_convolution(node: Node, operand: int = 1, zero: int = 3) -> Expr:
 @converts("QLinearMatMul", "QLinearConv")
 def quantised_layer(node: Node) -> Expr:
     if node.op == "QLinearConv":
-        total = integer_convolution(node, 3, 5)
+        total = _integer_convolution(node, 3, 5)
         if node.has(8):
             total = R.add(total, node.along(node[8], 1, len(node.shape())))
         axes = 1, 1
     else:
-        total, axes = integer_product(node, 3, 5), (-2, -1)
+        total, axes = _integer_product(node, 3, 5), (-2, -1)
     scales = R.multiply(
         _spread(node, 1, "float32", 0, axes[0]), _spread(node, 4, "float32", 3, axes[1])
     )
