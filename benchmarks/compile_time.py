@@ -22,6 +22,7 @@ def _seconds(*arguments: object) -> float:
 def main(model: Path, rounds: int = 5) -> None:
     with tempfile.TemporaryDirectory() as folder:
         ours = ["-m", "harness", "compile", model, "--target", "trt", "-o", Path(folder, "out")]
+        ours.append("--no-cache")
         commands: dict[str, Sequence[object]] = {
             "TensorRT alone": [_TENSORRT_ALONE, model],
             "harness fp32": ours,

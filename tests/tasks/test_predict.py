@@ -102,3 +102,15 @@ def test_the_reference_picture(tmp_path):
         assert got["score"] == pytest.approx(reference["score"], abs=0.01)
         assert got["box"] == pytest.approx(reference["box"], abs=1)
         assert abs(got["mask_area"] - reference["mask_area"]) <= 0.03 * reference["mask_area"] + 30
+
+
+@pytest.mark.slow
+def test_suppression_here_and_within_the_model_agree(tmp_path):
+    found = []
+    for name in ("yolo11n", "yolo11n-nms"):
+        built = harness.compile(shared_model(name, tmp_path), "cpu", tmp_path / name)
+        picture = SHARED_MODELS.parent / "predict" / "coffee.png"
+        (image,) = cli_json("predict", built.artifact, picture, "-o", tmp_path / "out")["images"]
+        found.append([[d["class_id"], d["score"], *d["box"]] for d in image["detections"][:50]])
+    assert len(found[0]) == 50
+    np.testing.assert_allclose(*found, atol=0.02)
