@@ -8,7 +8,15 @@ from typing import Any
 
 from tvm.script.ir_builder import tirx as T
 
-from harness.compiler.cpu.product import Block, Plan, Task, plan_product
+from harness.compiler.cpu.product import (
+    ENOUGH_TASKS,
+    LINE,
+    Block,
+    Plan,
+    Task,
+    pitch_for,
+    plan_product,
+)
 from harness.compiler.cpu.rows import normalise_row
 from harness.compiler.cpu.scratch import is_stale, scratch, with_scratch
 from harness.compiler.cpu.target import Cpu
@@ -16,7 +24,7 @@ from harness.compiler.lowering.layers import Kernel, Layer, Normalise, Product, 
 from harness.compiler.lowering.layout import Layout, Run
 from harness.compiler.lowering.tir import KernelWriter, loop, when
 
-_SCORE_BYTES, _ENOUGH_TASKS, _LINE = 192 << 10, 8, 16
+_SCORE_BYTES = 192 << 10
 # Tiles of 2, 3, 4, 6 or 12 rows fill a block.
 _ROW_UNIT = 12
 
@@ -27,9 +35,9 @@ def attention_kernel(layers: Sequence[Layer], cpu: Cpu) -> Kernel:
     assert isinstance(softmax.core, Normalise)
     queries, keys, values = scoring.core.a, scoring.core.b, mixing.core.b
     (heads, rows, _), length = queries.shape, keys.shape[2]
-    most = min(_SCORE_BYTES / (4 * length), rows / math.ceil(_ENOUGH_TASKS / heads))
+    most = min(_SCORE_BYTES / (4 * length), rows / math.ceil(ENOUGH_TASKS / heads))
     height = min(rows, math.ceil(rows / math.ceil(rows / most) / _ROW_UNIT) * _ROW_UNIT)
-    blocks, pitch = math.ceil(rows / height), (math.ceil(length / _LINE) | 1) * _LINE
+    blocks, pitch = math.ceil(rows / height), pitch_for(length)
     plans = [
         plan_product(cpu, (heads, rows, *b.shape[1:]), stride, height)
         for b, stride in ((keys, queries.layout.stride(1)), (values, pitch))
@@ -37,7 +45,7 @@ def attention_kernel(layers: Sequence[Layer], cpu: Cpu) -> Kernel:
     sizes = [
         max(plan.height * plan.tile_floats for plan in plans),
         *[height * pitch] * 2,
-        *(math.ceil(p.vectors.count * p.vectors.lanes * p.depth / _LINE) * _LINE for p in plans),
+        *(math.ceil(p.vectors.count * p.vectors.lanes * p.depth / LINE) * LINE for p in plans),
     ]
     operands = [queries, keys, values, *scoring.step_views, *softmax.step_views]
     writer = KernelWriter.for_layers("attention", [mixing], *(view.base for view in operands))

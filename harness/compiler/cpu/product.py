@@ -22,8 +22,13 @@ from harness.compiler.dataflow import constant, is_constant
 from harness.compiler.lowering.layers import Convolution, Kernel, Layer, Product, View
 from harness.compiler.lowering.tir import KernelWriter, loop, when
 
-_CHUNK_BYTES, _BLOCK_BYTES, _MOST_TILES, _LINE = 12 << 10, 256 << 10, 24, 16
-_ENOUGH_TASKS = 8
+_CHUNK_BYTES, _BLOCK_BYTES, _MOST_TILES, LINE = 12 << 10, 256 << 10, 24, 16
+ENOUGH_TASKS = 8
+
+
+def pitch_for(floats: int) -> int:
+    """An odd number of lines, so that rows fall in different sets of the cache."""
+    return (math.ceil(floats / LINE) | 1) * LINE
 
 
 @dataclass(frozen=True)
@@ -51,7 +56,7 @@ class Plan:
         if self.block_rows:
             return math.ceil(self.block_rows / self.tile.rows)
         most = min(_MOST_TILES, max(4, _BLOCK_BYTES // (4 * self.depth * self.tile.rows)))
-        blocks = max(self.tiles / most, _ENOUGH_TASKS / (self.batch * self.panels))
+        blocks = max(self.tiles / most, ENOUGH_TASKS / (self.batch * self.panels))
         return math.ceil(self.tiles / math.ceil(blocks))
 
     @property
@@ -63,7 +68,7 @@ class Plan:
         most = _CHUNK_BYTES // (4 * self.tile.vectors * self.vectors.lanes)
         if self.height == 1 or self.depth <= 2 * most:
             return self.depth
-        return math.ceil(self.depth / math.ceil(self.depth / most) / _LINE) * _LINE
+        return math.ceil(self.depth / math.ceil(self.depth / most) / LINE) * LINE
 
     @property
     def chunks(self) -> int:
@@ -71,12 +76,11 @@ class Plan:
 
     @property
     def tile_floats(self) -> int:
-        return math.ceil(self.tile.rows * self.tile.vectors * self.vectors.lanes / _LINE) * _LINE
+        return math.ceil(self.tile.rows * self.tile.vectors * self.vectors.lanes / LINE) * LINE
 
     @property
     def window_pitch(self) -> int:
-        """An odd number of lines, so that rows fall in different sets of the cache."""
-        return (math.ceil(self.depth / _LINE) | 1) * _LINE
+        return pitch_for(self.depth)
 
     def cycles(self, stride: int) -> float:
         sharing_a_set = self.tile.rows * math.gcd(stride, 1024) / 1024
@@ -110,7 +114,7 @@ def product_kernel(layer: Layer, cpu: Cpu) -> Kernel:
     core = layer.core
     if isinstance(core, Convolution):
         name, a, weights = "conv", core.x, core.weights.reshape(-1, layer.shape[1])
-        sizes, stride, b = (1, layer.shape[0], len(weights)), _LINE, None
+        sizes, stride, b = (1, layer.shape[0], len(weights)), LINE, None
     else:
         assert isinstance(core, Product)
         name, a, stride, (batch, rows, depth) = (
@@ -152,19 +156,14 @@ class Task:
     ) -> None:
         self.plan, self.layer, self.writer, self.memory = plan, layer, writer, memory
         self.a, self.b, self.weights = operands
-        self.block, self.batch, self.panel, self.count = (
-            block,
-            block.batch,
-            block.panel,
-            block.tiles,
-        )
+        self.block = block
 
     def write(self, cpu: Cpu) -> None:
         plan, core = self.plan, self.layer.core
         if isinstance(core, Convolution):
             with when(plan.panels == 1 or is_stale(self.block.top)):
                 self._copy_windows(core, cpu)
-        with loop(0, plan.chunks) as chunk, loop(0, self.count) as index:
+        with loop(0, plan.chunks) as chunk, loop(0, self.block.tiles) as index:
             top = T.bind(self._top(index))
             is_last = plan.chunks == 1 or chunk == plan.chunks - 1
             self._multiply(chunk, index, top)
@@ -187,7 +186,7 @@ class Task:
     def _copy_windows(self, core: Convolution, cpu: Cpu) -> None:
         x, window, channels = core.x, core.window, core.x.shape[3]
         (height, width), vectors = window.steps, Vectors.covering(channels, cpu.lanes)
-        with loop(0, self.count) as index, loop(0, self.plan.tile.rows) as row:
+        with loop(0, self.block.tiles) as index, loop(0, self.plan.tile.rows) as row:
             pixel = T.bind(self._top(index) + row)
             image, down, across = map(
                 T.bind, (pixel // (height * width), pixel // width % height, pixel % width)
@@ -222,7 +221,7 @@ class Task:
             left, origin, pitch = self.memory, self._window_place(index, 0), plan.window_pitch
         else:
             left, pitch = self.writer[self.a.base], self.a.layout.stride(1)
-            origin = self.a.layout.index(self.batch, top, 0)
+            origin = self.a.layout.index(self.block.batch, top, 0)
         origin = T.bind(origin + start)
         sums.fill()
         if plan.chunks > 1:
@@ -231,10 +230,12 @@ class Task:
         coming = [] if self.b else self._coming_weights(chunk, index)
         starts = [
             T.bind(
-                self.b.layout.index(self.batch, start, vectors.start(self._column(self.panel, n)))
+                self.b.layout.index(
+                    self.block.batch, start, vectors.start(self._column(self.block.panel, n))
+                )
             )
             if self.b
-            else self._weights_at(self.panel, n, start)
+            else self._weights_at(self.block.panel, n, start)
             for n in range(tile.vectors)
         ]
         step = self.b.layout.stride(1) if self.b else vectors.lanes
@@ -256,35 +257,35 @@ class Task:
     ) -> Iterator[Any]:
         """With few panels, most tiles find their rows outside the cache, so they fetch ahead."""
         plan = self.plan
-        if plan.panels > 2 or plan.depth % _LINE or isinstance(self.layer.core, Convolution):
+        if plan.panels > 2 or plan.depth % LINE or isinstance(self.layer.core, Convolution):
             with sums.each_step(length, plan.depth) as k:
                 yield k
             return
-        with loop(0, length // _LINE) as line:
+        with loop(0, length // LINE) as line:
             with T.unroll(0, plan.tile.rows) as row:
-                prefetch(left, next_tile + row * pitch + line * _LINE, is_near=True)
-            with sums.each_step(_LINE, _LINE) as k:
-                yield line * _LINE + k
+                prefetch(left, next_tile + row * pitch + line * LINE, is_near=True)
+            with sums.each_step(LINE, LINE) as k:
+                yield line * LINE + k
 
     def _coming_weights(self, chunk: Any, index: Any) -> list[Any]:
         """The block's tiles share out the fetching of the next chunk."""
         plan, count = self.plan, self.plan.tile.vectors
         if plan.height == 1 or plan.panels * plan.chunks == 1:
             return []
-        panel = (self.panel + (chunk + 1) // plan.chunks) % plan.panels
+        panel = (self.block.panel + (chunk + 1) // plan.chunks) % plan.panels
         depth, share = (chunk + 1) % plan.chunks * plan.chunk, math.ceil(count / plan.height)
         return [self._weights_at(panel, (index * share + n) % count, depth) for n in range(share)]
 
     def _finish(self, index: Any, top: Any) -> None:
         plan, vectors, layer = self.plan, self.plan.vectors, self.layer
-        layout, first = layer.results[0].layout, self.batch * plan.rows + top
+        layout, first = layer.results[0].layout, self.block.batch * plan.rows + top
         has_planes = layout.stride(0) == 1 and layout.stride(1) > 1
-        count = T.min(vectors.count - self.panel * plan.tile.vectors, plan.tile.vectors)
+        count = T.min(vectors.count - self.block.panel * plan.tile.vectors, plan.tile.vectors)
         if vectors.count % plan.tile.vectors == 0:
             count = plan.tile.vectors
         with loop(0, plan.tile.rows) as row, loop(0, count) as vector:
             place = self._sum_place(index, row, vector)
-            at = first + row, vectors.start(self._column(self.panel, vector))
+            at = first + row, vectors.start(self._column(self.block.panel, vector))
             value = vectors.stepped(self.writer, layer, vectors.load(self.memory, place), *at)
             if has_planes:
                 T.buffer_store(self.memory, value, vectors.span(place))
@@ -293,9 +294,9 @@ class Task:
         if has_planes:
             # A plane at a time. Lines of many planes would push one another out of the cache.
             with loop(0, count) as vector, loop(0, vectors.lanes) as lane:
-                channel = T.bind(vectors.start(self._column(self.panel, vector)) + lane)
+                channel = T.bind(vectors.start(self._column(self.block.panel, vector)) + lane)
                 prefetch(
-                    self.writer[layer.results[0].base], layout.index(first, channel) + 3 * _LINE
+                    self.writer[layer.results[0].base], layout.index(first, channel) + 3 * LINE
                 )
                 with loop(0, plan.tile.rows) as row:
                     value = self.memory[self._sum_place(index, row, vector) + lane]
