@@ -2,6 +2,7 @@
 
 import hashlib
 import http.client
+import mmap
 import os
 import shutil
 import urllib.request
@@ -40,10 +41,13 @@ def _from_the_hub(address: str) -> Path:
     fetch = partial(huggingface_hub.hf_hub_download, repository)
     try:
         path = Path(fetch(str(name)))
+        if not (data := _external_data(path)):
+            return path
         # The hub's own cache holds links, and external data may not lie behind one.
-        for file in (*data, name.name) if (data := _external_data(path)) else ():
-            path = Path(fetch(str(name.parent / file), local_dir=cache_folder("hub") / repository))
-        return path
+        folder = cache_folder("hub") / repository
+        for file in data:
+            fetch(str(name.parent / file), local_dir=folder)
+        return Path(fetch(str(name), local_dir=folder))
     except (errors.RepositoryNotFoundError, errors.RemoteEntryNotFoundError, ValueError) as error:
         raise InputError(f"Cannot find {address}: {error}") from error
     except OSError as error:
@@ -52,8 +56,11 @@ def _from_the_hub(address: str) -> Path:
 
 def _external_data(model: Path) -> list[str]:
     """The files that it names within its folder. The loader says what is wrong with the rest."""
-    if _LOCATION not in model.read_bytes():
+    if not model.stat().st_size:
         return []
+    with model.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        if content.find(_LOCATION) < 0:
+            return []
     import onnx
     from google.protobuf.message import DecodeError
 
