@@ -91,10 +91,11 @@ void Device::destroy_stream(Stream* stream) {
   delete stream;
 }
 
-void Device::enqueue(Stream& stream, std::function<void()> action) {
+void Device::enqueue(Stream& stream, std::function<void()> action, const std::string& kernel,
+                     bool starts_early) {
   auto task = std::make_shared<Task>();
   if (stream.capture) {
-    GraphNode node{std::move(action), {}};
+    GraphNode node{std::move(action), {}, kernel, starts_early};
     for (const auto& earlier : stream.tail) node.prerequisites.push_back(earlier->captured_as);
     task->captured_as = stream.capture->graph.size();
     stream.capture->graph.push_back(std::move(node));

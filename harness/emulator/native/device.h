@@ -22,6 +22,8 @@ struct Task {
 struct GraphNode {
   std::function<void()> action;
   std::vector<size_t> prerequisites;
+  std::string kernel;  // Its name, if the node is a launch.
+  bool starts_early;
 };
 using Graph = std::vector<GraphNode>;
 
@@ -54,6 +56,7 @@ class Device {
  public:
   std::recursive_mutex mutex;
   Statistics statistics{};
+  int count = 1;      // How many devices a program sees. They all share this state.
   std::string fault;  // The first rule that was broken. Every later call fails too.
 
   void fail(const std::string& message);
@@ -66,7 +69,8 @@ class Device {
   Stream* create_stream();
   void destroy_stream(Stream* stream);
   Stream& stream(void* handle) { return handle ? *static_cast<Stream*>(handle) : default_stream_; }
-  void enqueue(Stream& stream, std::function<void()> action);
+  void enqueue(Stream& stream, std::function<void()> action, const std::string& kernel = "",
+               bool starts_early = false);
   void finish(const std::vector<std::shared_ptr<Task>>& tasks);
   void finish_everything();
 

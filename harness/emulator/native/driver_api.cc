@@ -58,13 +58,16 @@ void launch(const CUlaunchConfig& config, const Function& function, void** argum
     }
   }
   ++device().statistics.kernel_launches;
-  device().enqueue(device().stream(config.hStream), [&function, shape, values]() mutable {
-    std::vector<void*> pointers;
-    for (auto& value : values) pointers.push_back(&value);
-    if (const char* fault = function.entry->run(shape, pointers.data())) {
-      device().fail(function.name + ": " + fault);
-    }
-  });
+  device().enqueue(
+      device().stream(config.hStream),
+      [&function, shape, values]() mutable {
+        std::vector<void*> pointers;
+        for (auto& value : values) pointers.push_back(&value);
+        if (const char* fault = function.entry->run(shape, pointers.data())) {
+          device().fail(function.name + ": " + fault);
+        }
+      },
+      function.name, shape.starts_early);
 }
 
 }  // namespace
@@ -76,8 +79,8 @@ void emulator_set_capability(int value) { capability = value; }
 CUresult cuInit(unsigned) { return CUDA_SUCCESS; }
 CUresult cuDriverGetVersion(int* version) { return *version = CUDA_VERSION, CUDA_SUCCESS; }
 CUresult cuDeviceGet(CUdevice* handle, int index) {
-  *handle = 0;
-  return index ? CUDA_ERROR_INVALID_DEVICE : CUDA_SUCCESS;
+  *handle = index;
+  return index >= 0 && index < device().count ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
 }
 CUresult cuDeviceGetName(char* name, int size, CUdevice) {
   std::snprintf(name, size, "emulator");

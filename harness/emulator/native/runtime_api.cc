@@ -2,6 +2,8 @@
 #include <cuda_runtime_api.h>
 
 #include <cstring>
+#include <fstream>
+#include <set>
 
 #include "device.h"
 
@@ -10,6 +12,8 @@ using emulator::Event;
 using emulator::Graph;
 
 namespace {
+
+thread_local int current_device = 0;
 
 template <class Action>
 cudaError_t checked(Action action) {
@@ -30,6 +34,27 @@ cudaError_t unsupported(const char* name) {
 }
 
 Event& event_of(cudaEvent_t handle) { return *reinterpret_cast<Event*>(handle); }
+
+// A node's handle is its position in the graph, plus one.
+cudaGraphNode_t node_handle(size_t position) {
+  return reinterpret_cast<cudaGraphNode_t>(position + 1);
+}
+
+struct Edge {
+  size_t from, to;
+  bool is_programmatic;
+};
+
+std::vector<Edge> edges_of(const Graph& graph) {
+  std::vector<Edge> edges;
+  for (size_t to = 0; to < graph.size(); ++to) {
+    const auto& earlier = graph[to].prerequisites;
+    for (size_t from : std::set<size_t>(earlier.begin(), earlier.end())) {
+      edges.push_back({from, to, graph[to].starts_early && !graph[from].kernel.empty()});
+    }
+  }
+  return edges;
+}
 
 void copy(void* to, const void* from, size_t size, cudaMemcpyKind kind, cudaStream_t handle) {
   const bool reads_device = kind != cudaMemcpyHostToDevice;
@@ -53,6 +78,7 @@ extern "C" {
 
 const char* emulator_fault() { return device().fault.c_str(); }
 void emulator_fail(const char* message) { device().fail(message); }
+void emulator_set_device_count(int count) { device().count = count; }
 const emulator::Statistics* emulator_statistics() { return &device().statistics; }
 bool emulator_holds(const void* address, size_t size) {
   const std::lock_guard<std::recursive_mutex> lock(device().mutex);
@@ -63,9 +89,12 @@ const char* cudaGetErrorName(cudaError_t) { return emulator_fault(); }
 const char* cudaGetErrorString(cudaError_t) { return emulator_fault(); }
 cudaError_t cudaGetLastError() { return cudaSuccess; }
 cudaError_t cudaPeekAtLastError() { return cudaSuccess; }
-cudaError_t cudaSetDevice(int index) { return index ? cudaErrorInvalidDevice : cudaSuccess; }
-cudaError_t cudaGetDevice(int* index) { return *index = 0, cudaSuccess; }
-cudaError_t cudaGetDeviceCount(int* count) { return *count = 1, cudaSuccess; }
+cudaError_t cudaSetDevice(int index) {
+  if (index < 0 || index >= device().count) return cudaErrorInvalidDevice;
+  return current_device = index, cudaSuccess;
+}
+cudaError_t cudaGetDevice(int* index) { return *index = current_device, cudaSuccess; }
+cudaError_t cudaGetDeviceCount(int* count) { return *count = device().count, cudaSuccess; }
 cudaError_t cudaDeviceGetAttribute(int*, cudaDeviceAttr, int) { return unsupported(__func__); }
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp*, int) { return unsupported(__func__); }
 cudaError_t cudaMemGetInfo(size_t* free, size_t* total) { return *free = *total = 0, cudaSuccess; }
@@ -149,7 +178,6 @@ cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* 
                                               : cudaStreamCaptureStatusNone;
   });
 }
-// A node's handle is its position in the graph, plus one.
 cudaError_t cudaStreamGetCaptureInfo(cudaStream_t handle, cudaStreamCaptureStatus* status,
                                      unsigned long long*, cudaGraph_t*,
                                      const cudaGraphNode_t** nodes, const cudaGraphEdgeData**,
@@ -159,7 +187,7 @@ cudaError_t cudaStreamGetCaptureInfo(cudaStream_t handle, cudaStreamCaptureStatu
     cudaStreamIsCapturing(handle, status);
     frontier.clear();
     for (const auto& task : device().stream(handle).tail) {
-      frontier.push_back(reinterpret_cast<cudaGraphNode_t>(task->captured_as + 1));
+      frontier.push_back(node_handle(task->captured_as));
     }
     *nodes = frontier.data();
     *count = frontier.size();
@@ -182,6 +210,44 @@ cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
   return checked([&] {
     *graph = reinterpret_cast<cudaGraph_t>(device().end_capture(device().stream(stream)));
   });
+}
+cudaError_t cudaGraphGetNodes(cudaGraph_t graph, cudaGraphNode_t* nodes, size_t* count) {
+  const size_t size = reinterpret_cast<Graph*>(graph)->size();
+  for (size_t index = 0; nodes && index < *count; ++index) {
+    nodes[index] = index < size ? node_handle(index) : nullptr;
+  }
+  *count = nodes ? std::min(*count, size) : size;
+  return cudaSuccess;
+}
+cudaError_t cudaGraphGetEdges(cudaGraph_t graph, cudaGraphNode_t* from, cudaGraphNode_t* to,
+                              cudaGraphEdgeData* data, size_t* count) {
+  const auto edges = edges_of(*reinterpret_cast<Graph*>(graph));
+  if (!from != !to || (data && !from)) return cudaErrorInvalidValue;
+  *count = from ? std::min(*count, edges.size()) : edges.size();
+  for (size_t index = 0; from && index < *count; ++index) {
+    from[index] = node_handle(edges[index].from);
+    to[index] = node_handle(edges[index].to);
+    if (data) data[index] = {};
+    if (!edges[index].is_programmatic) continue;
+    if (!data) return cudaErrorLossyQuery;
+    data[index].from_port = cudaGraphKernelNodePortProgrammatic;
+    data[index].type = cudaGraphDependencyTypeProgrammatic;
+  }
+  return cudaSuccess;
+}
+cudaError_t cudaGraphDebugDotPrint(cudaGraph_t handle, const char* path, unsigned) {
+  const Graph& graph = *reinterpret_cast<Graph*>(handle);
+  std::ofstream file(path);
+  file << "digraph dot {\n";
+  for (size_t node = 0; node < graph.size(); ++node) {
+    file << "node_" << node << " [label=\"" << node << ' ' << graph[node].kernel << "\"];\n";
+  }
+  for (const Edge& edge : edges_of(graph)) {
+    file << "node_" << edge.from << " -> node_" << edge.to
+         << (edge.is_programmatic ? " [label=\"programmatic\"];\n" : ";\n");
+  }
+  file << "}\n" << std::flush;
+  return file ? cudaSuccess : cudaErrorOperatingSystem;
 }
 cudaError_t cudaGraphInstantiate(cudaGraphExec_t* ready, cudaGraph_t graph, unsigned long long) {
   return checked([&] {
