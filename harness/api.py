@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -79,17 +80,29 @@ def load(
     `threads` is for CPU builds, and defaults to the cores that the process may use. `device` is
     a GPU, as `1` or `"cuda:1"`. With `emulate`, a GPU build runs on the CPU, slowly.
     """
+    with Artifact.open(artifact) as opened:
+        return open_session(opened, threads=threads, device=device, emulate=emulate)
+
+
+def open_session(
+    artifact: Artifact, *, threads: int | None = None, device: int | str = 0, emulate: bool = False
+) -> "Session":
+    """As `load`, for a caller that reads more of the same version of the artifact."""
     from harness.runtime.loading import open_executors
     from harness.runtime.session import Session
+    from harness.runtime.vm import require_runnable
 
-    opened = Artifact.open(artifact)
-    if emulate and opened.manifest.target != "cpu":
-        from harness.emulator.executor import EmulatedExecutor
+    if not emulate or artifact.manifest.target == "cpu":
+        return Session(artifact, *open_executors(artifact, threads, device))
 
-        return Session(
-            opened, *(EmulatedExecutor(opened, n) for n in range(len(opened.specialisations)))
-        )
-    return Session(opened, *open_executors(opened, threads, device))
+    from harness.emulator.executor import EmulatedExecutor
+
+    require_runnable(artifact)
+    # The emulator's processes open the artifact by its path, so they get one that cannot change.
+    with artifact.private_copy() as folder:
+        copy = replace(artifact, folder=folder)
+        executors = [EmulatedExecutor(copy, n) for n in range(len(artifact.specialisations))]
+    return Session(artifact, *executors)
 
 
 def partition_for_tensorrt(mod: Any, exclude: Collection[str] = ()) -> Any:

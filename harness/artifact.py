@@ -4,14 +4,22 @@ import hashlib
 import json
 import math
 import os
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, Self
 
 import numpy as np
 
-from harness.errors import InputError
+from harness.checks import STATUS, Check
+from harness.errors import InputError, MachineError
 from harness.journal import Finding
+from harness.machine import cache_folder
+from harness.snapshot import Snapshot
+from harness.staging import no_swap_in_progress
 
 FORMAT = "relax-harness"
 FORMAT_VERSION = 1
@@ -19,7 +27,7 @@ MANIFEST = "manifest.json"
 BUILD_RECORD = "build.json"
 LIBRARY = "model.so"
 WEIGHTS = "weights.bin"
-# An output behind the model's own, true while a pinned branch is right.
+# Starts the name of an output that is true while a pinned branch is right.
 GUARD_PREFIX = "pinned if:"
 DYNAMIC = -1  # In an output's shape: a size that depends on the data.
 # Packed functions that a library for the GPU calls, and that the runtime provides.
@@ -134,7 +142,7 @@ class Manifest:
     cpu: CpuSpec | None = None
     constants: str | None = None
     tail: TailSpec | None = None
-    guards: list[TensorSpec] = field(default_factory=list)
+    guards: list[TensorSpec] = field(default_factory=list)  # Only older builds: see `checks`.
     rewrites: list[Finding] = field(default_factory=list)
     metadata: dict[str, str] = field(default_factory=dict)
     data_sha256: dict[str, str] = field(default_factory=dict)
@@ -142,6 +150,7 @@ class Manifest:
     weights: list[Weight] = field(default_factory=list)
     further: list["Manifest"] = field(default_factory=list)
     files: dict[str, str] = field(default_factory=dict)
+    checks: list[Check] = field(default_factory=list)
 
     @property
     def engines(self) -> list[str]:
@@ -150,7 +159,9 @@ class Manifest:
 
     @property
     def library_outputs(self) -> list[TensorSpec]:
-        return self.tail.inputs if self.tail else self.outputs + self.guards
+        results = self.tail.inputs if self.tail else self.outputs + self.guards
+        has_status = any(check.place == "library" for check in self.checks)
+        return [*results, TensorSpec(STATUS, "int32", (1,))] if has_status else results
 
     def to_json(self) -> dict[str, Any]:
         return {"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(self)}
@@ -164,6 +175,7 @@ class Manifest:
         fields["cpu"] = data.get("cpu") and CpuSpec(**data["cpu"])
         fields["tail"] = data.get("tail") and TailSpec.from_json(data["tail"])
         fields["guards"] = list(map(TensorSpec.from_json, data.get("guards", ())))
+        fields["checks"] = list(map(Check.from_json, data.get("checks", ())))
         fields["rewrites"] = [Finding(**rewrite) for rewrite in data["rewrites"]]
         weights = data.get("weights", ())
         fields["weights"] = [Weight(w["offset"], w["dtype"], tuple(w["shape"])) for w in weights]
@@ -184,6 +196,10 @@ class Manifest:
             names += [self.tail.program, self.tail.constants]
         return sorted({*names, self.constants} if self.constants else set(names))
 
+    def all_files(self) -> list[str]:
+        """The build record and the engines may be missing from a working artifact."""
+        return [MANIFEST, BUILD_RECORD, *self.needed_files(), *self.engines]
+
 
 def _tensor_lists(data: dict[str, Any]) -> dict[str, Any]:
     return {key: list(map(TensorSpec.from_json, data[key])) for key in ("inputs", "outputs")}
@@ -191,37 +207,94 @@ def _tensor_lists(data: dict[str, Any]) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Artifact:
+    """One whole version of an artifact, with its files held open until it is closed or collected.
+
+    Read them with `read`, `open_file` or `copy_to`. By then, `folder` may hold a newer build.
+    """
+
     folder: Path
     manifest: Manifest
     build_record: dict[str, Any]
+    _files: Snapshot = field(repr=False, compare=False)
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> "Artifact":
         """Read an artifact and check its files against their hashes."""
-        folder = Path(path).resolve()
-        if not (folder / MANIFEST).is_file():
-            raise InputError(
-                f"{path} is not an artifact: it has no {MANIFEST}. Make one with `harness compile`."
-            )
-        try:
-            data = json.loads((folder / MANIFEST).read_bytes())
-            version = data["format_version"]
-            manifest = Manifest.from_json(data) if version <= FORMAT_VERSION else None
-            record = folder / BUILD_RECORD
-            build_record = dict(json.loads(record.read_bytes())) if record.exists() else {}
-        except (ValueError, KeyError, TypeError, OSError) as error:
-            raise _damaged(path, f"{MANIFEST} or {BUILD_RECORD} is unreadable: {error}") from error
-        if manifest is None:
-            raise InputError(
-                f"{path} has format {version}, and this release reads up to {FORMAT_VERSION}. "
-                "Run: pip install --upgrade relax-harness"
-            )
-        for name in manifest.needed_files():
-            if not (folder / name).is_file():
+        while (artifact := cls._open_current(path)) is None:
+            pass
+        for name in artifact.manifest.needed_files():
+            if not artifact.holds(name):
                 raise _damaged(path, f"{name} is missing")
-            if sha256(folder / name) != manifest.files.get(name):
+            if artifact.sha256(name) != artifact.manifest.files.get(name):
                 raise _damaged(path, f"{name} does not match its hash")
-        return cls(folder, manifest, build_record)
+        return artifact
+
+    @classmethod
+    def _open_current(cls, path: str | os.PathLike[str]) -> "Artifact | None":
+        """None if another build took the folder's place while its files were being opened."""
+        folder = Path(os.path.realpath(path))
+        try:
+            files = _snapshot_of(folder)
+        except (FileNotFoundError, NotADirectoryError):
+            raise _not_an_artifact(path) from None
+        except OSError as error:
+            raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+        try:
+            manifest, build_record = _read_index(files, path)
+        except InputError:
+            if files.is_current():
+                raise
+            return None
+        return cls(folder, manifest, build_record, files) if files.is_current() else None
+
+    def holds(self, name: str) -> bool:
+        return name in self._files
+
+    def open_file(self, name: str) -> BinaryIO:
+        return self._files.open(name)
+
+    def read(self, name: str) -> bytes:
+        with self.open_file(name) as file:
+            return file.read()
+
+    def sha256(self, name: str) -> str:
+        with self.open_file(name) as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
+
+    def copy_to(self, folder: Path, names: Iterable[str] | None = None) -> None:
+        """Copy the named files, or all of them."""
+        for name in filter(self.holds, self.manifest.all_files() if names is None else names):
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            with self.open_file(name) as file, (folder / name).open("wb") as copy:
+                shutil.copyfileobj(file, copy)
+
+    @contextmanager
+    def private_copy(self, names: Iterable[str] | None = None) -> Iterator[Path]:
+        """A temporary folder with those files, for a library or a process that needs paths."""
+        with tempfile.TemporaryDirectory(prefix="harness-", dir=_scratch_folder()) as folder:
+            try:
+                self.copy_to(Path(folder), names)
+            except OSError as error:
+                raise MachineError(f"Cannot write {folder}: {error.strerror}.") from error
+            yield Path(folder)
+
+    def close(self) -> None:
+        """Also closes its specialisations. The manifest and the build record stay usable."""
+        self._files.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def dependencies(self) -> list[Path]:
+        """Its own files, and the model and external data that `verify` needs."""
+        paths = [self.folder / name for name in self.manifest.all_files()]
+        if recorded := self.build_record.get("source", {}).get("path"):
+            model = Path(recorded)
+            paths += [model, *(model.parent / name for name in self.manifest.data_sha256)]
+        return paths
 
     def has_source(self, model: Path) -> bool:
         """Whether it was built from that file and its external data, as they are now."""
@@ -234,6 +307,58 @@ class Artifact:
         """One for each set of input shapes."""
         builds = replace(self.manifest, further=[]), *self.manifest.further
         return [replace(self, manifest=build) for build in builds]
+
+
+def _snapshot_of(folder: Path) -> Snapshot:
+    try:
+        return Snapshot(folder)
+    except FileNotFoundError:
+        with no_swap_in_progress(folder):
+            return Snapshot(folder)
+
+
+def _read_index(files: Snapshot, path: str | os.PathLike[str]) -> tuple[Manifest, dict[str, Any]]:
+    """Read the manifest and the build record, and open every file that they name."""
+
+    def parsed(name: str) -> Any:
+        with files.open(name) as file:
+            return json.load(file)
+
+    try:
+        files.add(MANIFEST)
+        if MANIFEST not in files:
+            raise _not_an_artifact(path)
+        data = parsed(MANIFEST)
+        if (version := data["format_version"]) > FORMAT_VERSION:
+            raise InputError(
+                f"{path} has format {version}, and this release reads up to {FORMAT_VERSION}. "
+                "Run: pip install --upgrade relax-harness"
+            )
+        manifest = Manifest.from_json(data)
+        for name in manifest.all_files():
+            files.add(name)
+        return manifest, dict(parsed(BUILD_RECORD)) if BUILD_RECORD in files else {}
+    except InputError:
+        raise
+    except OSError as error:
+        raise InputError(f"Cannot read {error.filename} in {path}: {error.strerror}.") from error
+    except (ValueError, KeyError, TypeError) as error:
+        raise _damaged(path, f"{MANIFEST} or {BUILD_RECORD} is unreadable: {error}") from error
+
+
+def _scratch_folder() -> Path | None:
+    """The system's temporary folder is often small, or forbids running code."""
+    try:
+        folder = cache_folder("loading")
+    except MachineError:
+        return None
+    return folder if os.access(folder, os.W_OK) else None
+
+
+def _not_an_artifact(path: str | os.PathLike[str]) -> InputError:
+    return InputError(
+        f"{path} is not an artifact: it has no {MANIFEST}. Make one with `harness compile`."
+    )
 
 
 def _damaged(path: str | os.PathLike[str], why: str) -> InputError:

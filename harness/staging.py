@@ -58,6 +58,15 @@ def staged_beside(destination: Path) -> Iterator[Path]:
 
 
 @contextmanager
+def no_swap_in_progress(folder: Path) -> Iterator[None]:
+    """Where a file system cannot exchange folders, `folder` is missing between two renames."""
+    with ExitStack() as stack:
+        with suppress(OSError):
+            stack.enter_context(_locked(folder.parent))
+        yield
+
+
+@contextmanager
 def _folder_beside(destination: Path) -> Iterator[Path]:
     """It lies in a locked holder. One that is not locked was left by a kill, and is cleared."""
     holder, parent = _sibling(destination), destination.parent

@@ -66,7 +66,7 @@ def verify(
 
         opened, samples = Artifact.open(artifact), flags.read_samples(inputs)
         tolerance = Tolerance(opened.manifest.precision, atol, rtol)
-        with api.load(artifact, emulate=emulate) as session:
+        with api.open_session(opened, emulate=emulate) as session:
             result = verify_artifact(
                 Runner.of(artifact, session), opened, model, tolerance, samples
             )

@@ -3,23 +3,19 @@
 import ctypes
 import functools
 import math
-import os
 import platform
-import shutil
-import tempfile
 import threading
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import tvm_ffi
 
 from harness.artifact import WEIGHTS, Artifact, Weight
 from harness.errors import InputError, MachineError
-from harness.machine import PINNED, cache_folder, cpu_features, package_folder, require_pinned_tvm
+from harness.machine import PINNED, cpu_features, package_folder, require_pinned_tvm
 
 CPU, CUDA = 1, 2  # DLPack's device types.
 _OWN_MEMORY = 1  # TVM's naive allocator: what a session frees goes back to the system.
@@ -65,14 +61,15 @@ class VirtualMachine:
         load_library("libtvm_runtime.so")
         host = () if device[0] == CPU else (CPU, 0, _OWN_MEMORY)
         manifest = artifact.manifest
-        with _provided(functions or {}), _unshared(artifact.folder / manifest.library) as library:
+        with _provided(functions or {}), _unshared_library(artifact) as library:
             self._executable = tvm_ffi.load_module(library, keep_module_alive=False)
             self.native = _borrowed(library)
             self._machine = self._executable["vm_load_executable"]()
             self._machine["vm_initialization"](*device, _OWN_MEMORY, *host)
         for weight in manifest.weights:
             if weight not in loaded:
-                loaded[weight] = _read_weight(artifact.folder / WEIGHTS, weight, device)
+                with artifact.open_file(WEIGHTS) as file:
+                    loaded[weight] = _read_weight(file, weight, device)
         self._main = self._machine["main"]
         self._weights = list(map(loaded.get, manifest.weights))
         self.workspace = self.allocate_workspace()
@@ -98,7 +95,7 @@ def _borrowed(library: str) -> ctypes.CDLL:
     return native
 
 
-def _read_weight(file: Path, weight: Weight, device: tuple[int, int]) -> Any:
+def _read_weight(file: BinaryIO, weight: Weight, device: tuple[int, int]) -> Any:
     array = np.fromfile(file, weight.dtype, math.prod(weight.shape), offset=weight.offset)
     tensor = empty_tensor(weight.shape, weight.dtype, device)
     copy = tvm_ffi.get_global_func("runtime.TVMTensorCopyFromBytes")
@@ -130,17 +127,9 @@ def _provided(functions: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
 
 
 @contextmanager
-def _unshared(library: Path) -> Iterator[str]:
-    """A private copy. The loader knows a library by its path, and would hand a second session the
-    first one's model, engines and all, even after the artifact has been compiled anew."""
-    with tempfile.TemporaryDirectory(prefix="harness-", dir=_scratch_folder()) as folder:
-        yield str(shutil.copyfile(library, Path(folder, f"{uuid.uuid4().hex}.so")))
-
-
-def _scratch_folder() -> Path | None:
-    """The temporary folder is often small, or forbids running code."""
-    try:
-        folder = cache_folder("loading")
-    except MachineError:
-        return None
-    return folder if os.access(folder, os.W_OK) else None
+def _unshared_library(artifact: Artifact) -> Iterator[str]:
+    """A copy with a unique path. The dynamic loader knows a library by its path, and would give a
+    second session the first one's model and engines, even after a rebuild."""
+    name = artifact.manifest.library
+    with artifact.private_copy([name]) as folder:
+        yield str((folder / name).rename(folder / f"{uuid.uuid4().hex}.so"))
