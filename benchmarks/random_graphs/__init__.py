@@ -1,0 +1,1 @@
+"""Seeded random graphs, compiled and compared with ONNX Runtime. See docs/random-graphs.md."""

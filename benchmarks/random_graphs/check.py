@@ -1,0 +1,79 @@
+"""Compiling one random graph, running it, and comparing its results."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+import harness
+from benchmarks.random_graphs.generator import Case
+from harness.artifact import Artifact
+from harness.compiler.cpu.target import CPUS, baseline_cpu
+from harness.machine import cpu_features, find_gpu
+from harness.options import compute_capability
+
+_GPU_ARCHS = ("sm_75", "sm_80", "sm_86", "sm_87", "sm_89", "sm_90", "sm_120")
+
+
+class MismatchError(Exception):
+    """The build runs, but its results are wrong."""
+
+
+def choose_arch(seed: int, target: str, emulate: bool) -> str:
+    """One of those that can run here. Odd and even seeds differ in precision, and share it."""
+    gpu = None if target == "cpu" or emulate else find_gpu()
+    if target == "cpu":
+        family = [cpu for cpu in CPUS.values() if cpu.machine == baseline_cpu().machine]
+        archs = [cpu.name for cpu in family if cpu_features() >= set(cpu.features)]
+    elif gpu is None:
+        archs = list(_GPU_ARCHS)
+    else:
+        # The driver compiles the PTX of an earlier architecture.
+        earlier = [arch for arch in _GPU_ARCHS if compute_capability(arch) < gpu.capability]
+        archs = [*earlier, gpu.arch, gpu.arch] if target == "cuda" else [gpu.arch]
+    return archs[seed // 2 % len(archs)]
+
+
+def save(case: Case, folder: Path) -> Path:
+    """As the command line takes them: `model.onnx`, and `--inputs sample0.npz`."""
+    folder.mkdir(parents=True, exist_ok=True)
+    onnx.save(case.model, folder / "model.onnx")
+    for n, sample in enumerate(case.feeds):
+        np.savez(folder / f"sample{n}.npz", allow_pickle=False, **sample)
+    return folder / "model.onnx"
+
+
+def check(case: Case, target: str, arch: str, emulate: bool, folder: Path) -> float:
+    """Raises if anything is wrong. Returns the largest error, as a share of its tolerance."""
+    options = {"precision": case.precision, "samples": case.feeds, "arch": arch, "cache": False}
+    harness.compile(save(case, folder), target, folder / "artifact", **options)  # type: ignore[arg-type]
+    if Artifact.open(folder / "artifact").manifest.tail:
+        raise RuntimeError("A part of this static graph runs in numpy.")
+    with harness.load(folder / "artifact", emulate=emulate) as session:
+        results = [session.run(list(case.expected), sample) for sample in case.feeds]
+    return compare(case, results)
+
+
+def compare(case: Case, results: Sequence[Sequence[np.ndarray]]) -> float:
+    """`results` has the outputs for each sample."""
+    worst, problems = 0.0, []
+    for name, arrays in zip(case.expected, zip(*results, strict=True), strict=True):
+        got, wanted, tolerance = np.stack(arrays), case.expected[name], case.tolerances[name]
+        if (got.dtype, got.shape) != (wanted.dtype, wanted.shape):
+            problems.append(f"{name} is {got.dtype} {got.shape}, not {wanted.dtype} {wanted.shape}")
+            continue
+        if tolerance.any():
+            shares = np.abs(got - wanted) / tolerance
+            wrong, worst = ~(shares <= 1), max(worst, float(shares.max()))
+        else:
+            wrong = got != wanted
+        if wrong.any():
+            at = tuple(map(int, np.argwhere(wrong)[0]))
+            problems.append(
+                f"{name} has {wrong.sum()} of {wrong.size} wrong: {got[at]} at {at}, "
+                f"not {wanted[at]} within {tolerance[at]:.2g}"
+            )
+    if problems:
+        raise MismatchError("; ".join(problems))
+    return worst
