@@ -143,12 +143,21 @@ cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
     if (!device().forbid_in_capture("a sync")) device().finish(device().stream(stream).tail);
   });
 }
+cudaError_t cudaDeviceSynchronize() {
+  return checked([&] {
+    ++device().statistics.synchronisations;
+    if (!device().forbid_in_capture("a sync")) device().finish_everything();
+  });
+}
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned) {
   return checked([&] { device().wait_for(device().stream(stream), event_of(event)); });
 }
 
 cudaError_t cudaEventCreate(cudaEvent_t* event) {
   return checked([&] { *event = reinterpret_cast<cudaEvent_t>(new Event); });
+}
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned) {
+  return cudaEventCreate(event);
 }
 cudaError_t cudaEventDestroy(cudaEvent_t event) {
   return releasing([&] { delete &event_of(event); });
