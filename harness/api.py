@@ -6,8 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from harness.arrays import as_array
 from harness.artifact import Artifact
+from harness.errors import InputError, explaining_out_of_memory
 from harness.options import BuildOptions, Feeds, ModelOptions, Shapes, specialisations
+from harness.outputs import require_separate_build
 from harness.report import BuildReport
 
 if TYPE_CHECKING:
@@ -16,6 +19,7 @@ if TYPE_CHECKING:
 PathLike = str | os.PathLike[str]
 
 
+@explaining_out_of_memory()
 def compile(
     model: PathLike,
     target: str,
@@ -42,22 +46,31 @@ def compile(
     The arguments are those of `harness compile`; `samples` are its `--inputs`. A list of shapes
     for an input builds a specialisation for each.
     """
-    shared = constants or {}, _names(outputs), precision, samples, pin_if or {}, dense
+    # The cache key and the build must see the same values, so they are read once, here.
+    arrays = {
+        name: value if isinstance(value, int | float | str) else as_array(value, f"--const {name}")
+        for name, value in (constants or {}).items()
+    }
+    shared = arrays, _names(outputs), precision, _samples(samples), dict(pin_if or {}), bool(dense)
     model_options = [
         ModelOptions(chosen, *shared, _names(keep_fp32)) for chosen in specialisations(shapes or {})
     ]
     folder = None if dump is None else Path(dump)
-    options = BuildOptions(target, arch, _names(exclude), require_full, dry_run, strict, folder)
+    switches = bool(require_full), bool(dry_run), bool(strict)
+    options = BuildOptions(target, arch, _names(exclude), *switches, folder)
 
-    from harness.sources import locate
+    from harness.sources import locate, model_files
 
     path = locate(model)
-    suffix = "" if precision == "fp32" else f"-{precision}"
-    destination = Path(output or Path("build", f"{path.stem}-{target}{suffix}"))
+    destination = Path(output or default_output(path, target, precision))
+    replaced = None if dry_run else destination
+    require_separate_build([path], replaced, folder)
 
     def build() -> BuildReport:
         from harness.compiler import build
 
+        # Finding external data imports ONNX, which a cached build does without.
+        require_separate_build(model_files(path), replaced, folder)
         return build.build(path, destination, model_options, options)
 
     if dry_run or dump or not cache or os.environ.get("HARNESS_NO_CACHE") == "1":
@@ -68,10 +81,26 @@ def compile(
     return cached_build(path, destination, (model_options, options), build)
 
 
+def default_output(model: Path, target: str, precision: str) -> Path:
+    suffix = "" if precision == "fp32" else f"-{precision}"
+    return Path("build", f"{model.stem}-{target}{suffix}")
+
+
+def _samples(samples: Sequence[Feeds]) -> list[Feeds]:
+    listed = list(samples)
+    if not all(hasattr(sample, "keys") for sample in listed):
+        raise InputError("Give `samples` as a list of dictionaries from input names to tensors.")
+    return [
+        {name: as_array(value, f"The sample '{name}'") for name, value in dict(sample).items()}
+        for sample in listed
+    ]
+
+
 def _names(names: Sequence[str]) -> list[str]:
     return [names] if isinstance(names, str) else list(names)
 
 
+@explaining_out_of_memory()
 def load(
     artifact: PathLike, *, threads: int | None = None, device: int | str = 0, emulate: bool = False
 ) -> "Session":

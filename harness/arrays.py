@@ -3,12 +3,22 @@
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 
 from harness.errors import InputError
 from harness.options import Feeds
+
+
+def as_array(value: Any, what: str) -> np.ndarray:
+    """The contents of a numpy, JAX or PyTorch tensor, a DLPack one, a nested list or a scalar."""
+    try:
+        if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
+            return np.from_dlpack(value)
+        return np.asarray(value)
+    except (ValueError, TypeError, RuntimeError, BufferError) as error:
+        raise InputError(f"{what} is not a tensor of numbers on the CPU: {error}") from error
 
 
 def read_arrays(file: Path | IO[bytes]) -> Feeds:

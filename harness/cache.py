@@ -1,12 +1,13 @@
 """Finished builds, kept by all that they depend on. Nothing here imports ONNX or TVM."""
 
+import datetime
 import hashlib
 import json
 import os
 import platform
 import shutil
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -20,22 +21,35 @@ from harness.journal import log
 from harness.machine import PINNED, cache_folder, cpu_features, find_gpu, installed_version
 from harness.options import BuildOptions, ModelOptions
 from harness.report import BuildReport
-from harness.sources import recorded_path
+from harness.sources import model_files, recorded_path
 from harness.staging import staged_folder
+from harness.toolchain import CUDA_MAJOR, cuda_file
 
 _MOST_BYTES = 4 << 30
 _PACKAGES = (
     *(*PINNED, "numpy", "onnx", "onnx-ir", "onnxruntime", "onnxruntime-gpu"),
     *("nvidia-cuda-nvrtc", "tensorrt", "tensorrt-rtx"),
 )
-_VARIABLES = ("CUDA_PATH", "CXX", "HARNESS_CROSS_CXX", "HARNESS_TENSORRT", "HARNESS_TUNING")
+# These hold headers and native code for the packages above, and can be upgraded without them.
+_LIBRARIES = (
+    *("ml-dtypes", "protobuf", "cuda-bindings"),
+    *("nvidia-cuda-runtime", "nvidia-cuda-cccl", "nvidia-cuda-crt"),
+    *(f"{name}-cu{cuda}-libs" for name in ("tensorrt", "tensorrt-rtx") for cuda in (12, 13)),
+)
+_TOOLKIT_FILES = ("include/cuda_fp16.h", f"lib/libnvrtc.so.{CUDA_MAJOR}")
+_COMPILERS = ("g++", "clang++", "c++", "aarch64-linux-gnu-g++", "x86_64-linux-gnu-g++")
+_VARIABLES = (
+    *("CUDA_PATH", "CXX", "HARNESS_CROSS_CXX", "HARNESS_TENSORRT", "HARNESS_TUNING"),
+    *("LD_LIBRARY_PATH", "NVIDIA_TF32_OVERRIDE"),
+)
 _REPORT, _ARTIFACT = "report.json", "artifact"
 
 
 def environment() -> dict[str, Any]:
     """What a result depends on, besides the model and the options."""
     tuning = os.environ.get("HARNESS_TUNING")
-    compiler = shutil.which(os.environ.get("CXX") or "g++")
+    chosen = filter(None, map(os.environ.get, ("CXX", "HARNESS_CROSS_CXX")))
+    tools = [*map(shutil.which, (*chosen, *_COMPILERS)), *map(cuda_file, _TOOLKIT_FILES)]
     return {
         "python": platform.python_version(),
         "harness": _digest_of_files(Path(__file__).parent),
@@ -46,10 +60,21 @@ def environment() -> dict[str, Any]:
             [
                 list(map(os.environ.get, _VARIABLES)),
                 tuning and _digest_of_files(Path(tuning)),
-                compiler and Path(compiler).stat().st_mtime_ns,
+                list(map(installed_version, _LIBRARIES)),
+                _stamps(Path(tool) for tool in tools if tool),
             ]
         ),
     }
+
+
+def _stamps(files: Iterable[Path]) -> dict[str, tuple[int, int]]:
+    """The size and modification time of those that exist."""
+    found = {}
+    for file in files:
+        with suppress(OSError):
+            status = file.stat()
+            found[str(file)] = status.st_size, status.st_mtime_ns
+    return found
 
 
 def _digest_of_files(folder: Path) -> str:
@@ -58,10 +83,14 @@ def _digest_of_files(folder: Path) -> str:
 
 
 def digest(data: Any) -> str:
+    """A hash of JSON data and numpy arrays. Any other type is an error: a repr may omit values."""
+
     def plain(item: Any) -> Any:
         if isinstance(item, np.ndarray | np.generic):
             return str(item.dtype), item.shape, hashlib.sha256(item.tobytes()).hexdigest()
-        return dict(item) if hasattr(item, "keys") else repr(item)
+        if isinstance(item, datetime.date | datetime.time):  # TOML has them.
+            return item.isoformat()
+        raise TypeError(f"A {type(item).__name__} cannot be part of a cache key.")
 
     return hashlib.sha256(json.dumps(data, default=plain, sort_keys=True).encode()).hexdigest()[:32]
 
@@ -73,6 +102,7 @@ def cached_build(
     build: Callable[[], BuildReport],
 ) -> BuildReport:
     start, options = time.perf_counter(), [*map(vars, settings[0]), vars(settings[1])]
+    stamps = _stamps([path])
     try:
         entry = cache_folder("builds") / digest([sha256(path), options, environment()])
     except OSError:
@@ -80,23 +110,35 @@ def cached_build(
     if found := _usable(entry, path):
         artifact, report = found
         log.info("Copying an unchanged build from the cache")
-        with staged_folder(output, require_replaceable) as folder:
-            shutil.copytree(artifact.folder, folder, dirs_exist_ok=True)
+        with artifact, staged_folder(output, require_replaceable) as folder:
+            artifact.copy_to(folder)
             artifact.build_record["source"]["path"] = recorded_path(path)
             (folder / BUILD_RECORD).write_text(json.dumps(artifact.build_record, indent=2) + "\n")
         seconds = {"cache": round(time.perf_counter() - start, 3)}
         return replace(report, artifact=str(output), cached=True, seconds=seconds)
+    files = model_files(path)
+    stamps = _stamps(files) | stamps
     report = build()
-    # A cache that cannot be written only costs time.
-    with suppress(HarnessError, OSError):
-        if _size(output) < _MOST_BYTES / 2:
-            with staged_folder(entry, lambda _: None) as folder:
-                shutil.copytree(output, folder / _ARTIFACT)
-                # Another build may have taken the output's place by now.
-                if Artifact.open(folder / _ARTIFACT).build_record["seconds"] == report.seconds:
-                    (folder / _REPORT).write_text(json.dumps(report.to_json()))
-            _evict(entry.parent)
+    # A model that was saved again meanwhile would be recorded with the old one's build.
+    if _stamps(files) == stamps:
+        # A cache that cannot be written only costs time.
+        with suppress(HarnessError, OSError):
+            _store(entry, output, report)
     return report
+
+
+def _store(entry: Path, output: Path, report: BuildReport) -> None:
+    with Artifact.open(output) as artifact:
+        if _belong_together(artifact, report) and _size(output) < _MOST_BYTES / 2:
+            with staged_folder(entry, lambda _: None) as folder:
+                artifact.copy_to(folder / _ARTIFACT)
+                (folder / _REPORT).write_text(json.dumps(report.to_json()))
+            _evict(entry.parent)
+
+
+def _belong_together(artifact: Artifact, report: BuildReport) -> bool:
+    """Another build may have replaced the folder. Their timings tell two builds apart."""
+    return artifact.build_record.get("seconds") == report.seconds
 
 
 def _usable(entry: Path, model: Path) -> tuple[Artifact, BuildReport] | None:
@@ -105,8 +147,10 @@ def _usable(entry: Path, model: Path) -> tuple[Artifact, BuildReport] | None:
         artifact = Artifact.open(entry / _ARTIFACT)
         report = BuildReport.from_json(json.loads((entry / _REPORT).read_bytes()))
         engines = artifact.build_record["engines"].items()
-        if artifact.has_source(model) and all(sha256(artifact.folder / k) == v for k, v in engines):
-            entry.touch()
+        is_whole = all(artifact.sha256(name) == expected for name, expected in engines)
+        if is_whole and _belong_together(artifact, report) and artifact.has_source(model):
+            with suppress(OSError):
+                entry.touch()
             return artifact, report
     return None
 

@@ -1,5 +1,17 @@
 """Errors that are the user's to act on. Anything else that escapes is a bug."""
 
+import errno
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+# Native libraries report a failed allocation as a generic error, so only its text tells.
+_ALLOCATION_FAILURE = re.compile(
+    "bad_alloc|out of memory|(cannot|failed to) allocate memory|arena alloc failed"
+    "|failed to map segment",
+    re.IGNORECASE,
+)
+
 
 class HarnessError(Exception):
     """Names a cause, the node or file concerned, and what to do next."""
@@ -33,3 +45,37 @@ class MachineError(HarnessError):
     """This machine lacks a package, a tool or a device."""
 
     exit_status = 3
+
+
+class OutOfMemoryError(MachineError, MemoryError):
+    """An allocation failed."""
+
+
+@contextmanager
+def explaining_out_of_memory() -> Iterator[None]:
+    """Raise OutOfMemoryError for a failed allocation, even one that another error has wrapped."""
+    try:
+        yield
+    except MachineError:
+        raise
+    except Exception as error:
+        cause: BaseException | None = error
+        while cause is not None and not _is_allocation_failure(cause):
+            cause = cause.__cause__
+        if cause is None:
+            raise
+        detail = str(cause).strip().rpartition("\n")[2]
+        raise OutOfMemoryError(
+            f"Out of memory{f' ({detail})' if detail else ''}. Use smaller shapes, free some "
+            "memory, or raise this process's limit."
+        ) from error
+
+
+def _is_allocation_failure(error: BaseException) -> bool:
+    if isinstance(error, OSError) and error.errno is not None:
+        return error.errno == errno.ENOMEM
+    # Our own messages quote the user's names, which may say anything.
+    is_foreign = not isinstance(error, HarnessError)
+    return isinstance(error, MemoryError) or (
+        is_foreign and bool(_ALLOCATION_FAILURE.search(str(error)))
+    )

@@ -104,8 +104,10 @@ def specialisations(shapes: Shapes) -> list[dict[str, Sequence[int]]]:
                 f"'{name}' has {len(given)} shapes, and another input has {count}. "
                 "The n-th of each go together, so give one or as many."
             )
-    found = [{name: given[n % len(given)] for name, given in lists.items()} for n in range(count)]
-    if len({tuple(map(tuple, chosen.values())) for chosen in found}) < count:
+    found = [
+        {name: tuple(given[n % len(given)]) for name, given in lists.items()} for n in range(count)
+    ]
+    if len({tuple(chosen.values()) for chosen in found}) < count:
         raise InputError("The same shapes are given twice.")
     return found
 
@@ -128,6 +130,11 @@ def parse_bounds(flags: Iterable[str]) -> dict[str, int]:
     if not all(name and size.isdecimal() for name, size in pairs):
         raise InputError("Write --bound as NAME=1000, with a node, tensor or dimension's name.")
     return {name: int(size) for name, size in pairs}
+
+
+def constant_files(flags: Iterable[str]) -> list[Path]:
+    """The files that `parse_constants` reads."""
+    return [Path(flag.rpartition("=")[2]) for flag in flags if flag.endswith(".npy")]
 
 
 def parse_constants(flags: Iterable[str]) -> dict[str, Any]:

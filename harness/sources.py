@@ -41,7 +41,9 @@ def _from_the_hub(address: str) -> Path:
     fetch = partial(huggingface_hub.hf_hub_download, repository)
     try:
         path = Path(fetch(str(name)))
-        if not (data := _external_data(path)):
+        # The loader says what is wrong with files outside the model's folder.
+        data = [file for file in _external_data(path) if not {"/", ".."} & set(file.parts)]
+        if not data:
             return path
         # The hub's own cache holds links, and external data may not lie behind one.
         folder = cache_folder("hub") / repository
@@ -54,8 +56,15 @@ def _from_the_hub(address: str) -> Path:
         raise MachineError(f"Cannot download {address}: {error}") from error
 
 
-def _external_data(model: Path) -> list[str]:
-    """The files that it names within its folder. The loader says what is wrong with the rest."""
+def model_files(model: Path) -> list[Path]:
+    """The model and its external data. The loader says what is wrong with an unreadable one."""
+    try:
+        return [model, *(model.parent / name for name in _external_data(model))]
+    except OSError:
+        return [model]
+
+
+def _external_data(model: Path) -> list[PurePosixPath]:
     if not model.stat().st_size:
         return []
     with model.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
@@ -70,7 +79,7 @@ def _external_data(model: Path) -> list[str]:
         return []
     tensors = onnx.external_data_helper._get_all_tensors(proto)
     named = {e.value for tensor in tensors for e in tensor.external_data if e.key == "location"}
-    return sorted(name for name in named if not {"/", ".."} & set(PurePosixPath(name).parts))
+    return sorted(PurePosixPath(name) for name in map(os.fsdecode, named) if "\0" not in name)
 
 
 def recorded_path(model: Path) -> str:

@@ -5,6 +5,8 @@ import fcntl
 import glob
 import os
 import shutil
+import stat
+import tempfile
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -19,9 +21,11 @@ def staged_folder(destination: Path, check: Callable[[Path], None]) -> Iterator[
 
     `check` raises where the destination must not be replaced.
     """
-    destination = destination.resolve()
+    destination = Path(os.path.realpath(destination))
     with _explaining_write_errors(destination):
-        if destination.exists():
+        if os.path.lexists(destination):
+            if not destination.is_dir():
+                raise InputError(f"{destination} exists and is not a folder. Choose another -o.")
             with _locked(destination.parent):
                 check(destination)
         with _folder_beside(destination) as staging:
@@ -35,26 +39,79 @@ def staged_folder(destination: Path, check: Callable[[Path], None]) -> Iterator[
 
 @contextmanager
 def staged_file(destination: Path) -> Iterator[Path]:
-    """Give a path, whose file takes the place of `destination` if the block succeeds."""
-    staging = _sibling(destination)
+    """Give a path, whose file takes the place of `destination` if the block succeeds.
+
+    A symbolic link, a device or a pipe stays what it is, and is written through.
+    """
     with _explaining_write_errors(destination):
-        destination.parent.mkdir(parents=True, exist_ok=True)
+        if _is_stream(destination):
+            with _staged_for_stream(destination) as staging:
+                yield staging
+            return
+        target = Path(os.path.realpath(destination))
+        target.parent.mkdir(parents=True, exist_ok=True)
+        staging = _sibling(target)
         try:
             yield staging
-            _flush(staging)
-            staging.replace(destination)
+            _replace(staging, target)
         finally:
             staging.unlink(missing_ok=True)
 
 
 @contextmanager
 def staged_beside(destination: Path) -> Iterator[Path]:
-    """As `staged_file`, for a file that refers to others by name. They are moved before it."""
-    with _explaining_write_errors(destination), _folder_beside(destination) as folder:
-        yield folder / destination.name
-        for path in sorted(folder.iterdir(), key=lambda path: path.name == destination.name):
-            _flush(path)
-            path.replace(destination.with_name(path.name))
+    """As `staged_file`, for a file that refers to others by name. They are moved before it.
+
+    They go beside `destination` even if that is a link, since its readers look there.
+    """
+    with _explaining_write_errors(destination):
+        if _is_stream(destination):
+            with _staged_for_stream(destination) as staging:
+                yield staging
+            return
+        with _folder_beside(destination) as folder:
+            yield (main := folder / destination.name)
+            with staged_file(destination) as staging:
+                shutil.move(main, staging)  # A link may lead to another file system.
+                for path in folder.iterdir():
+                    _replace(path, destination.with_name(path.name))
+
+
+def _is_stream(path: Path) -> bool:
+    """A device, a pipe, or a descriptor such as /dev/stdout: a rename would not write to it."""
+    try:
+        mode = path.stat().st_mode
+    except FileNotFoundError:
+        return False
+    while path.is_symlink():
+        if path.parent.resolve().match("/proc/*/fd"):
+            return True
+        path = path.parent / path.readlink()
+    return not (stat.S_ISREG(mode) or stat.S_ISDIR(mode))
+
+
+@contextmanager
+def _staged_for_stream(destination: Path) -> Iterator[Path]:
+    """The writer gets a file that it can seek in, and the stream gets nothing if it fails."""
+    with tempfile.TemporaryDirectory(prefix="harness-") as folder:
+        yield (staging := Path(folder, destination.name))
+        others = [path.name for path in Path(folder).iterdir() if path != staging]
+        if others and not destination.samefile(os.devnull):
+            raise InputError(
+                f"{destination} is a device or a pipe, and this output needs {others[0]} beside "
+                "it. Write it to a file."
+            )
+        # Appending keeps what a shell's >> has to keep.
+        mode = "ab" if destination.is_file() else "wb"
+        with staging.open("rb") as content, destination.open(mode) as stream:
+            shutil.copyfileobj(content, stream)
+
+
+def _replace(staging: Path, target: Path) -> None:
+    _flush(staging)
+    with suppress(OSError):
+        shutil.copymode(target, staging)  # A private file stays private.
+    staging.replace(target)
 
 
 @contextmanager

@@ -10,8 +10,10 @@ import pytest
 
 import harness
 from harness.artifact import Artifact
+from harness.cache import environment
+from harness.graph import source
 from models.failures import frozen_router
-from tests.support import cli, save
+from tests.support import cli, parse, save
 
 
 @pytest.mark.parametrize(
@@ -40,9 +42,7 @@ def test_other_folders_and_hash_seeds_give_the_same_bytes(small_model, tmp_path,
     assert [name for name in builds[0] if builds[0][name] != builds[1][name]] == []
 
 
-def test_the_cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.delenv("HARNESS_NO_CACHE")
+def test_the_cache(tmp_path, own_cache):
     path = tmp_path / "model.onnx"
     onnx.save(
         frozen_router(), path, save_as_external_data=True, location="data", size_threshold=500
@@ -68,9 +68,81 @@ def test_the_cache(tmp_path, monkeypatch):
     assert not build().cached
 
 
-def test_a_moved_model_is_the_source_of_its_cached_build(tmp_path, monkeypatch):
+class Foreign:
+    """Like JAX's and PyTorch's tensors, it is no numpy array, and its repr leaves values out."""
+
+    def __init__(self, values):
+        self._array = np.float32(values)
+
+    def __repr__(self):
+        return "Array([...])"
+
+
+class ArrayLike(Foreign):
+    def __array__(self, dtype=None, copy=None):
+        return self._array
+
+
+class DlpackOnly(Foreign):
+    def __dlpack__(self, **options):
+        return self._array.__dlpack__(**options)
+
+
+@pytest.fixture
+def own_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.delenv("HARNESS_NO_CACHE")
+
+
+def test_constants_and_samples_are_keyed_by_their_contents(tmp_path, own_cache):
+    path = save("g (float[2] x, float[2] k) => (float[2] y) { y = Add(x, k) }", tmp_path)
+
+    def build(constant, samples=()):
+        settings = {"constants": {"k": constant}, "samples": samples}
+        report = harness.compile(path, "cpu", tmp_path / "out", **settings)
+        (y,) = harness.load(report).run(None, {"x": np.zeros(2, np.float32)})
+        return report.cached, y.tolist()
+
+    assert build(ArrayLike([1, 2])) == (False, [1, 2])
+    assert build(ArrayLike([1, 3])) == (False, [1, 3])
+    for same in (np.float32([1, 2]), DlpackOnly([1, 2]), list(np.float32([1, 2]))):
+        assert build(same) == (True, [1, 2])
+    samples = [[{"x": ArrayLike([n, 0])}] for n in (1, 2, 1)]
+    assert [build(5, iter(each)) for each in samples] == [(c, [5, 5]) for c in (False, False, True)]
+    with pytest.raises(harness.InputError, match="--const k"):
+        build(Foreign([1, 2]))
+
+
+def test_a_model_that_is_saved_during_its_build_is_not_cached(tmp_path, own_cache, monkeypatch):
+    path, data = tmp_path / "model.onnx", tmp_path / "data"
+    model = parse("g (float[2] x) => (float[2] y) { y = Add(x, w) }")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.float32([1, 1]), "w"))
+    onnx.save(model, path, save_as_external_data=True, location="data", size_threshold=0)
+    load = source.load
+
+    def load_and_save_again(file):
+        loaded = load(file)
+        data.unlink()
+        np.float32([2, 2]).tofile(data)
+        return loaded
+
+    with monkeypatch.context() as patch:
+        patch.setattr(source, "load", load_and_save_again)
+        harness.compile(path, "cpu", tmp_path / "out")
+    session = harness.load(harness.compile(path, "cpu", tmp_path / "out"))
+    assert session.run(None, {"x": np.zeros(2, np.float32)})[0].tolist() == [2, 2]
+
+
+def test_an_upgraded_compiler_changes_the_key(tmp_path, monkeypatch):
+    (compiler := tmp_path / "cross-g++").touch(0o755)
+    monkeypatch.setenv("HARNESS_CROSS_CXX", str(compiler))
+    before = environment()
+    assert environment() == before
+    compiler.write_text("newer")
+    assert environment() != before
+
+
+def test_a_moved_model_is_the_source_of_its_cached_build(tmp_path, own_cache):
     path = save("g (float[2] x) => (float[2] y) { y = Neg(x) }", tmp_path)
     harness.compile(path, "cpu", tmp_path / "out")
     report = harness.compile(moved := path.rename(tmp_path / "moved.onnx"), "cpu", tmp_path / "out")

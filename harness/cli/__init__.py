@@ -1,5 +1,7 @@
 """The command line: parsing and printing alone. Commands import their work when they run."""
 
+import itertools
+import json
 import sys
 from typing import Annotated
 
@@ -48,4 +50,11 @@ def _program(
 def main() -> None:
     # tvm-ffi imports PyTorch wherever it is installed, at a cost of seconds. No command uses it.
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
-    app(prog_name="harness")
+    try:
+        sys.exit(app(prog_name="harness", standalone_mode=False))
+    except typer.TyperException as error:  # A usage error, raised before any command has started.
+        error.show()  # type: ignore[attr-defined]
+        if "--json" in itertools.takewhile("--".__ne__, sys.argv[1:]):
+            data = {"error": error.format_message(), "exit_status": error.exit_code}
+            print(json.dumps(data, indent=2))
+        sys.exit(error.exit_code)

@@ -24,16 +24,16 @@ def run(
     verbose: flags.Verbose = False,
 ) -> None:
     """Run an artifact once."""
-    with command(as_json, verbose) as show:
+    with command(as_json, verbose, [output]) as show:
         from harness import api
         from harness.arrays import read_arrays, write_arrays
-        from harness.errors import InputError
+        from harness.artifact import Artifact
+        from harness.outputs import require_separate
         from harness.staging import staged_file
 
-        feeds = read_arrays(inputs)
-        if output.exists() and output.samefile(inputs):
-            raise InputError(f"-o would replace the inputs {inputs}. Choose another name.")
-        with api.load(artifact, emulate=emulate) as session:
+        feeds, opened = read_arrays(inputs), Artifact.open(artifact)
+        require_separate([inputs, *opened.dependencies()], [output])
+        with api.open_session(opened, emulate=emulate) as session:
             names = [spec.name for spec in session.get_outputs()]
             results = dict(zip(names, session.run(None, feeds), strict=True))
         with staged_file(output) as staging:
@@ -129,8 +129,13 @@ def bundle(
 ) -> None:
     """Pack an artifact to run, verify and bench where only numpy is installed."""
     with command(as_json, verbose) as show:
+        from harness.artifact import Artifact
         from harness.bundle.write import write_bundle
+        from harness.outputs import require_separate
+        from harness.sources import locate, model_files
 
+        needed = [*Artifact.open(artifact).dependencies(), *(inputs or ())]
+        require_separate(needed + (model_files(locate(model)) if model else []), folder=output)
         size = write_bundle(artifact, output, python, flags.read_samples(inputs), model)
         message = f"Wrote {output} ({size / 1e6:.1f} MB). Try: python {output} verify"
         show({"bundle": str(output), "bytes": size}, lambda: say(message))

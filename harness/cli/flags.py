@@ -1,5 +1,6 @@
 """Flags that several commands share."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -59,11 +60,23 @@ def read_samples(files: list[Path] | None) -> list["Feeds"]:
     return [read_arrays(file) for file in files or ()]
 
 
-def require_apart(model: Path, *outputs: Path | None) -> None:
-    from harness.errors import InputError
+def input_files(constants: Constants, inputs: Samples) -> list[Path]:
+    """The files that the model flags name."""
+    from harness.options import constant_files
 
-    if any(path and path.exists() and path.samefile(model) for path in outputs):
-        raise InputError(f"That report would replace the model {model}. Choose another name.")
+    return [*constant_files(constants or ()), *(inputs or ())]
+
+
+def checked_model(
+    model: str, constants: Constants, inputs: Samples, outputs: Iterable[Path | None]
+) -> Path:
+    """The model's file, once it is clear that no output replaces it or another input."""
+    from harness.outputs import require_separate
+    from harness.sources import locate, model_files
+
+    path = locate(model)
+    require_separate([*model_files(path), *input_files(constants, inputs)], outputs)
+    return path
 
 
 def comma_separated(flags: list[str] | None) -> list[str]:

@@ -33,16 +33,15 @@ def profile(
     verbose: flags.Verbose = False,
 ) -> None:
     """Count a model's MACs, parameters and bytes, without compiling it."""
-    with command(as_json, verbose) as show:
+    with command(as_json, verbose, [csv, html]) as show:
         settings = flags.model_settings(
             shapes, constants, outputs, precision, keep_fp32, inputs, pins, dense
         )
 
         from harness.options import parse_bounds
         from harness.profile.run import profile
-        from harness.sources import locate
 
-        flags.require_apart(path := locate(model), csv, html)
+        path = flags.checked_model(model, constants, inputs, [csv, html])
         result = profile(path, flags.one_static_graph(settings), parse_bounds(bounds or ()), strict)
         if csv:
             costs.write_csv(result, csv)
@@ -106,9 +105,10 @@ def debug(
 
         from harness.debug.run import debug
         from harness.options import BuildOptions
-        from harness.sources import locate
 
         build = BuildOptions(target, arch, flags.comma_separated(exclude))
-        result = debug(locate(model), flags.one_static_graph(settings), build, output, emulate)
+        written = [output / name for name in ("piece.onnx", "piece-fp32.onnx", "piece-inputs.npz")]
+        path = flags.checked_model(model, constants, inputs, written)
+        result = debug(path, flags.one_static_graph(settings), build, output, emulate)
         show(asdict(result), lambda: reports.fault(result))
         raise typer.Exit(1 if result.stage else 0)

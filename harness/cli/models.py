@@ -44,14 +44,21 @@ def compile(
     verbose: flags.Verbose = False,
 ) -> None:
     """Build a model into an artifact."""
-    with command(as_json, verbose) as show:
+    with command(as_json, verbose, [html]) as show:
         from harness import api
+        from harness.outputs import require_separate_build
+        from harness.sources import locate, model_files
 
         settings = flags.model_settings(
             shapes, constants, outputs, precision, keep_fp32, inputs, pins, dense
         )
+        path = locate(model)
+        output = output or api.default_output(path, target, precision)
+        # `api.compile` checks its own outputs against the model's external data.
+        needed = [*(model_files(path) if html else [path]), *flags.input_files(constants, inputs)]
+        require_separate_build(needed, None if dry_run else output, dump, html)
         report = api.compile(
-            model,
+            path,
             target,
             output,
             **settings,
@@ -64,17 +71,15 @@ def compile(
             cache=not no_cache,
         )
         if html:
-            _write_html(model, settings, report, html)
+            _write_html(path, settings, report, html)
         reports.warn_of(report.findings)
         show(report.to_json(), lambda: reports.build(report))
 
 
-def _write_html(model: str, settings: dict[str, Any], report: "BuildReport", html: Path) -> None:
+def _write_html(path: Path, settings: dict[str, Any], report: "BuildReport", html: Path) -> None:
     from harness.printing.html import write_report
     from harness.profile.run import profile
-    from harness.sources import locate
 
-    flags.require_apart(path := locate(model), html)
     first = settings | {
         "shapes": report.shapes[0],
         "precision": "fp32",
@@ -103,16 +108,18 @@ def simplify(
     verbose: flags.Verbose = False,
 ) -> None:
     """Write a model's static, folded graph as plain ONNX."""
-    with command(as_json, verbose) as show:
+    with command(as_json, verbose, [output]) as show:
         settings = flags.model_settings(
             shapes, constants, outputs, precision, keep_fp32, inputs, pins, dense
         )
         options = flags.one_static_graph(settings)
 
         from harness.evaluate.simplify import simplify
-        from harness.sources import locate
+        from harness.graph.storage import data_file
 
-        result = simplify(locate(model), output, options, break_cycles, strict)
+        written = [output, data_file(output) if output.name else None]
+        path = flags.checked_model(model, constants, inputs, written)
+        result = simplify(path, output, options, break_cycles, strict)
         reports.warn_of(result.findings)
         for warning in result.check.warnings if result.check else ():
             log.warning(warning)

@@ -4,14 +4,16 @@ import json
 import logging
 import sys
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
 from typing import Any
 
 import typer
 
-from harness.errors import HarnessError
+from harness.errors import HarnessError, explaining_out_of_memory
 from harness.journal import log
+from harness.outputs import is_standard_output
 from harness.printing.text import printable
 
 
@@ -55,21 +57,27 @@ Show = Callable[[dict[str, Any], Callable[[], None]], None]
 
 
 @contextmanager
-def command(as_json: bool, verbose: bool) -> Iterator[Show]:
-    """Gives `show(data, print_for_people)`, and turns errors into messages and exit statuses."""
+def command(as_json: bool, verbose: bool, files: Sequence[Path | None] = ()) -> Iterator[Show]:
+    """Gives `show(data, print_for_people)`, and turns errors into messages and exit statuses.
+
+    Where one of the `files` that the command writes is stdout, `show` prints to stderr.
+    """
+    stream = sys.stderr if any(file and is_standard_output(file) for file in files) else sys.stdout
     progress, level = _Progress(), log.level
     log.addHandler(progress)
     log.setLevel(logging.DEBUG if verbose else logging.INFO)
 
     def show(data: dict[str, Any], print_for_people: Callable[[], None]) -> None:
         progress.stop()
-        if as_json:
-            print(json.dumps(data, indent=2))
-        else:
-            print_for_people()
+        with redirect_stdout(stream):
+            if as_json:
+                print(json.dumps(data, indent=2))
+            else:
+                print_for_people()
 
     try:
-        yield show
+        with explaining_out_of_memory():
+            yield show
     except typer.Exit:
         raise
     except Exception as error:

@@ -21,10 +21,12 @@ from harness.matrix.cell import Job, run_cell
 from harness.matrix.cluster import run_on_ray
 from harness.matrix.results import FORMAT_VERSION, RESULTS, Cell, read_results, regressions
 from harness.matrix.spec import Matrix, Model, read_matrix
-from harness.sources import download, locate
+from harness.outputs import require_separate
+from harness.sources import download, locate, model_files
 from harness.staging import staged_file
 
 _BUILDER, _CELLS = "builder:", "cells"
+_REPORTS = (RESULTS, "junit.xml", "results.md", "index.html")
 
 
 def run_matrix(
@@ -39,11 +41,12 @@ def run_matrix(
         raise InputError("--jobs must be at least 1.")
     matrix, home = read_matrix(file), file.resolve().parent
     before = read_results(baseline) if baseline else []
+    cells = [Cell(name, *parts) for name in matrix.models for parts in matrix.cells(name)]
+    require_separate([file, *_local_inputs(matrix, home)], _outputs(matrix, cells, folder))
     _claim(folder)
     for environment in matrix.environments.values():
         if environment.python and "/" in environment.python:
             environment.python = str(home / environment.python)
-    cells = [Cell(name, *parts) for name in matrix.models for parts in matrix.cells(name)]
     done, work = dict[str, Cell](), list[Job]()
 
     def keep(cell: Cell, text: str) -> None:
@@ -68,10 +71,27 @@ def run_matrix(
     return results
 
 
+def _local_inputs(matrix: Matrix, home: Path) -> Iterator[Path]:
+    for model in matrix.models.values():
+        yield from model_files(home / model.source)
+        if model.inputs:
+            yield home / model.inputs
+
+
+def _outputs(matrix: Matrix, cells: Sequence[Cell], folder: Path) -> set[Path]:
+    sources = (model.source for model in matrix.models.values())
+    built = (_built_model(source) for source in sources if source.startswith(_BUILDER))
+    records = (_record(cell).with_suffix(kind) for cell in cells for kind in (".json", ".log"))
+    return {folder / name for name in (*_REPORTS, *built, *records)}
+
+
+def _built_model(source: str) -> Path:
+    return Path("models", f"{_plain(source.removeprefix(_BUILDER))}.onnx")
+
+
 def _claim(folder: Path) -> None:
     """Its reports have common names, so they go only where a matrix has been, or nothing."""
-    names = (RESULTS, "junit.xml", "results.md", "index.html")
-    if not (folder / _CELLS).is_dir() and (clash := [n for n in names if (folder / n).exists()]):
+    if not (folder / _CELLS).is_dir() and (clash := [n for n in _REPORTS if (folder / n).exists()]):
         raise InputError(f"{folder} holds {clash[0]}, which would be lost. Choose another -o.")
     _write(folder / _CELLS / ".keep", "")
 
@@ -116,7 +136,7 @@ def _fetched(model: Model, home: Path, folder: Path) -> Path:
             f"{model.source} needs the project's models/ folder, above the matrix file."
         )
     log.info("Building %s", name)
-    path = (folder / "models" / f"{_plain(name)}.onnx").resolve()
+    path = (folder / _built_model(model.source)).resolve()
     command = [sys.executable, "-m", "models", "--", name, str(path)]
     if (result := subprocess.run(command, cwd=root, capture_output=True, text=True)).returncode:
         raise InputError(f"Cannot build {model.source}: {result.stderr[-1000:]}")

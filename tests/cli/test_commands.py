@@ -5,6 +5,7 @@ import onnx
 import pytest
 
 from harness.machine import find_gpu
+from harness.outputs import ARTIFACT_NAMES, DUMP_NAMES
 from tests.support import assert_close, cli, cli_json, expected, save
 
 no_gpu = pytest.mark.skipif(find_gpu() is not None, reason="it shows what happens with no GPU")
@@ -22,7 +23,9 @@ def test_compile_reports_in_json_and_dumps_its_stages(small_model, tmp_path):
     assert 0.9 < report["offloaded_flops_share"] < 1
     assert {"cubin", "launches", "tensor_core_flops_share"} <= report["kernels"].keys()
     assert {"import", "tensorrt"} <= report["seconds"].keys()
-    assert len(list((tmp_path / "stages").iterdir())) == 4
+    dumped = [path.name for path in (tmp_path / "stages").iterdir()]
+    assert len(dumped) == 4 and all(map(DUMP_NAMES.fullmatch, dumped))
+    assert all(ARTIFACT_NAMES.fullmatch(path.name) for path in artifact.iterdir())
 
 
 def test_run(mixed_artifact, small_model, tmp_path):
@@ -91,6 +94,26 @@ def test_errors_are_short_unless_asked(tmp_path):
     short, long = cli(*arguments), cli(*arguments, "--verbose")
     assert (short.returncode, short.stdout) == (2, "")
     assert short.stderr.startswith("error: There is no model file") and "Traceback" in long.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["compile", "m.onnx"], "--target"),
+        (["run", "--no-such-flag"], "--no-such-flag"),
+        (["bench", "built", "--threads", "many"], "--threads"),
+        (["compyle"], "compyle"),
+    ],
+)
+def test_usage_errors_obey_json(arguments, cause):
+    result, plain = cli_json(*arguments, status=2), cli(*arguments)
+    assert cause in result["error"] and result["exit_status"] == 2
+    assert (plain.returncode, plain.stdout) == (2, "") and cause in plain.stderr
+
+
+def test_help_and_version():
+    assert "compile" in cli("--help", check=True).stdout and cli("--version", check=True).stdout
+    assert cli().returncode == 2 and "Commands" in cli().stderr
 
 
 def test_doctor():
