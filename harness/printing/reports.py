@@ -141,7 +141,10 @@ def predictions(result: dict[str, Any], folder: object) -> None:
         listed = ", ".join(f"{name} x{count}" for name, count in found.items()) or "nothing"
         times = (f"{step} {ms:.1f} ms" for step, ms in image["milliseconds"].items() if ms)
         say(f"{image['path']}: {listed} ({', '.join(times)})")
-    say(f"Wrote {_count(len(result['images']), 'picture')} and predictions.json to {folder}")
+    if result["images"]:
+        say(f"Wrote {_count(len(result['images']), 'picture')} and predictions.json to {folder}")
+    else:
+        say("No picture could be read, so nothing was written.")
 
 
 def fault(result: "debug.Diagnosis") -> None:

@@ -15,6 +15,10 @@ except ImportError as error:
 
 SUFFIXES = (".bmp", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp")
 _GREY = 114
+# A JPEG comment that marks our own results, so that they are never taken for inputs.
+_COMMENT = b"Annotated by harness predict"
+_COMMENT_SEGMENT = b"\xff\xfe" + (len(_COMMENT) + 2).to_bytes(2, "big") + _COMMENT
+_JFIF_HEADER_BYTES = 20  # It must come first in the file.
 
 
 @dataclass(frozen=True)
@@ -93,4 +97,14 @@ def annotated(picture: np.ndarray, detections: Sequence[Detection]) -> bytes:
         cv2.rectangle(canvas, (x1, y1), (x2, y2), colour, line)
         cv2.rectangle(canvas, (x1, base - height - 4), (x1 + width, base), colour, cv2.FILLED)
         cv2.putText(canvas, label, (x1, base - 3), font, line / 4, (255,) * 3, 1, cv2.LINE_AA)
-    return cv2.imencode(".jpg", canvas)[1].tobytes()
+    encoded = cv2.imencode(".jpg", canvas)[1].tobytes()
+    return encoded[:_JFIF_HEADER_BYTES] + _COMMENT_SEGMENT + encoded[_JFIF_HEADER_BYTES:]
+
+
+def is_annotated(path: Path) -> bool:
+    """Whether `annotated` made that file."""
+    try:
+        with path.open("rb") as file:
+            return file.read(_JFIF_HEADER_BYTES + len(_COMMENT_SEGMENT)).endswith(_COMMENT_SEGMENT)
+    except OSError:
+        return False

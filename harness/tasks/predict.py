@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,29 +14,36 @@ from harness.artifact import TensorSpec
 from harness.errors import InputError
 from harness.journal import log
 from harness.options import format_shape
+from harness.outputs import is_same, require_separate
 from harness.runtime.session import Session
 from harness.staging import staged_file
 from harness.tasks.detections import detections
 from harness.tasks.heads import candidates, class_names
-from harness.tasks.pictures import SUFFIXES, Detection, Letterbox, annotated, read_picture
+from harness.tasks.pictures import (
+    SUFFIXES,
+    Detection,
+    Letterbox,
+    annotated,
+    is_annotated,
+    read_picture,
+)
 
-RESULTS = "predictions.json"
+RESULTS, _SUFFIX = "predictions.json", ".predicted.jpg"
 
 
 def predict(
     session: Session, sources: Sequence[Path], folder: Path, conf: float, iou: float, is_timed: bool
 ) -> dict[str, Any]:
-    """Also writes what it returns to RESULTS. An emulated inference is not timed."""
+    """Also writes what it returns to RESULTS, unless no image could be read."""
     if not (0 <= conf <= 1 and 0 <= iou <= 1):
         raise InputError("--conf and --iou must lie between 0 and 1.")
-    spec, metadata, paths = (
-        _image_input(session),
-        session.artifact.manifest.metadata,
-        _files(sources),
-    )
-    names, taken = class_names(metadata), {path.resolve() for path in paths}
+    spec, metadata = _image_input(session), session.artifact.manifest.metadata
+    names, paths = class_names(metadata), _files(sources, folder)
+    taken = set(map(os.path.realpath, paths))
+    targets = [_free_name(folder, path.stem, taken) for path in paths]
+    require_separate([*paths, *session.artifact.dependencies()], [*targets, folder / RESULTS])
     results: dict[str, Any] = {"images": [], "unreadable": []}
-    for path in paths:
+    for path, target in zip(paths, targets, strict=True):
         log.info("Looking at %s", path)
         try:
             picture = read_picture(path)
@@ -50,7 +58,7 @@ def predict(
         marks.append(time.perf_counter())
         found = detections(candidates(outputs, metadata), letterbox, names, conf, iou)
         before, during, after = (np.diff([*marks, time.perf_counter()]) * 1e3).tolist()
-        with staged_file(target := _free_name(folder, path.stem, taken)) as staging:
+        with staged_file(target) as staging:
             staging.write_bytes(annotated(picture, found))
         times = {
             "preprocess": before,
@@ -61,8 +69,9 @@ def predict(
             {"path": str(path), "annotated": str(target), "size": picture.shape[1::-1]}
             | {"detections": list(map(_described, found)), "milliseconds": times}
         )
-    with staged_file(folder / RESULTS) as staging:
-        staging.write_text(json.dumps(results, indent=1) + "\n")
+    if results["images"]:
+        with staged_file(folder / RESULTS) as staging:
+            staging.write_text(json.dumps(results, indent=1) + "\n")
     return results
 
 
@@ -76,15 +85,28 @@ def _image_input(session: Session) -> TensorSpec:
     return spec
 
 
-def _files(sources: Sequence[Path]) -> list[Path]:
+def _files(sources: Sequence[Path], folder: Path) -> list[Path]:
+    """A folder's earlier results are left out. So are those of `folder` that a glob has named."""
     paths = []
     for source in sources:
-        inside = sorted(source.iterdir()) if source.is_dir() else None
-        found = [source] if inside is None else [p for p in inside if p.suffix.lower() in SUFFIXES]
-        if not found:
-            raise InputError(f"{source} holds no picture ({', '.join(SUFFIXES)}).")
-        paths += found
+        if source.is_dir():
+            found = [path for path in sorted(source.iterdir()) if path.suffix.lower() in SUFFIXES]
+            if not (found := [path for path in found if not _is_result(path)]):
+                raise InputError(
+                    f"{source} holds no picture ({', '.join(SUFFIXES)}), earlier results aside."
+                )
+            paths += found
+        elif _is_result(source) and is_same(source.parent, folder):
+            log.warning("Skipping %s, which is an earlier result.", source)
+        else:
+            paths.append(source)
+    if not paths:
+        raise InputError(f"These are all earlier results in {folder}. Choose another -o.")
     return paths
+
+
+def _is_result(path: Path) -> bool:
+    return path.name.endswith(_SUFFIX) and is_annotated(path)
 
 
 def _as_batch(framed: np.ndarray, spec: TensorSpec) -> np.ndarray:
@@ -96,11 +118,11 @@ def _as_batch(framed: np.ndarray, spec: TensorSpec) -> np.ndarray:
     return batch
 
 
-def _free_name(folder: Path, stem: str, taken: set[Path]) -> Path:
+def _free_name(folder: Path, stem: str, taken: set[str]) -> Path:
     """Never that of an input, or of another picture's result."""
-    names = (f"{stem}{f'-{n}' * (n > 1)}.predicted.jpg" for n in itertools.count(1))
-    path = next(folder / name for name in names if (folder / name).resolve() not in taken)
-    taken.add(path.resolve())
+    names = (f"{stem}{f'-{n}' * (n > 1)}{_SUFFIX}" for n in itertools.count(1))
+    path = next(folder / name for name in names if os.path.realpath(folder / name) not in taken)
+    taken.add(os.path.realpath(path))
     return path
 
 

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from harness import InputError
 from harness.tasks.detections import detections
 from harness.tasks.heads import candidates
 from harness.tasks.pictures import Letterbox, read_picture
+from harness.tasks.predict import predict
 from models.network import Network
 from tests.support import SHARED_MODELS, cli_json, save, shared_model
 
@@ -68,18 +70,24 @@ def test_kinds_of_picture(tmp_path):
         np.testing.assert_allclose(read_picture(path), wanted, atol=2 * (path.suffix == ".jpg"))
 
 
-def test_an_unreadable_picture_is_named_and_the_rest_go_on(tmp_path):
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    """It finds a cat and a dog in a red image, and nothing in others."""
+    folder = tmp_path_factory.mktemp("detector")
     net = Network()
     red = net.op(
         "Slice", net.input("images", np.ones((1, 3, 64, 64), np.float32)), [0, 32], [1, 33], [1, 2]
     )
     gate = net.op("Round", net.op("ReduceMean", red, keepdims=0))
-    model = save(net.model({"output0": net.op("Mul", gate, RAW[None])}, NAMES), tmp_path)
+    model = save(net.model({"output0": net.op("Mul", gate, RAW[None])}, NAMES), folder)
+    return harness.compile(model, "cpu", folder / "built").artifact
+
+
+def test_an_unreadable_picture_is_named_and_the_rest_go_on(built, tmp_path):
     (pictures := tmp_path / "pictures").mkdir()
     Image.new("RGB", (128, 64), "red").save(pictures / "b.png")
     Image.new("RGB", (128, 64), "blue").save(pictures / "b.bmp")
     (pictures / "a.jpg").write_text("nothing")
-    built = harness.compile(model, "cpu", tmp_path / "built").artifact
     result = cli_json("predict", built, pictures, "-o", tmp_path / "out", status=2)
     assert [[d["name"] for d in image["detections"]] for image in result["images"]] == [
         [],
@@ -88,6 +96,40 @@ def test_an_unreadable_picture_is_named_and_the_rest_go_on(tmp_path):
     assert "a.jpg" in result["unreadable"][0]["error"]
     assert len(list((tmp_path / "out").glob("*.jpg"))) == 2
     assert json.loads((tmp_path / "out" / "predictions.json").read_text()) == result
+
+
+def run_predict(built, sources, folder):
+    with harness.load(built) as session:
+        return predict(session, sources, folder, 0.25, 0.7, is_timed=False)
+
+
+def test_results_in_the_input_folder_are_not_read_next_time(built, tmp_path):
+    Image.new("RGB", (128, 64), "red").save(tmp_path / "a.png")
+    Image.new("RGB", (128, 64), "blue").save(own := tmp_path / "a.predicted.jpg")
+    before, first = own.read_bytes(), run_predict(built, [tmp_path], tmp_path)
+    files = sorted(tmp_path.iterdir())
+    assert [Path(image["path"]).name for image in first["images"]] == ["a.png", own.name]
+    assert Image.open(first["images"][0]["annotated"]).size == (128, 64)
+    for sources in ([tmp_path], [path for path in files if path.suffix != ".json"]):
+        again = run_predict(built, sources, tmp_path)["images"]
+        assert [x["annotated"] for x in again] == [x["annotated"] for x in first["images"]]
+    assert sorted(tmp_path.iterdir()) == files and own.read_bytes() == before
+
+
+def test_a_mistyped_image_keeps_the_earlier_results(built, tmp_path):
+    Image.new("RGB", (128, 64), "red").save(tmp_path / "a.png")
+    run_predict(built, [tmp_path / "a.png"], tmp_path / "out")
+    before = (tmp_path / "out" / "predictions.json").read_text()
+    result = cli_json("predict", built, tmp_path / "a.pgn", "-o", tmp_path / "out", status=2)
+    assert "a.pgn" in result["unreadable"][0]["error"]
+    assert "cat" in before and (tmp_path / "out" / "predictions.json").read_text() == before
+
+
+def test_a_link_among_the_results_does_not_replace_an_input(built, tmp_path):
+    Image.new("RGB", (128, 64), "red").save(image := tmp_path / "a.png")
+    (tmp_path / "predictions.json").symlink_to(image)
+    with pytest.raises(InputError, match=r"would replace .*a\.png"):
+        run_predict(built, [image], tmp_path)
 
 
 @pytest.mark.slow
