@@ -75,14 +75,14 @@ class Check:
             )
         else:
             source = f" It comes from the input '{self.input}'." if self.input else ""
-            message = f"Node '{self.node}' ({self.op}) {self._fault(values)}.{source}"
+            message = f"Node '{self.node}' ({self.op}) {self.fault(values)}.{source}"
         return BadValueError(message, self.node, self.kind)
 
     def _outside(self, values: np.ndarray) -> np.ndarray:
         values = np.atleast_1d(values)
         return (values < np.array(self.low)) | (values > np.array(self.high))
 
-    def _fault(self, values: np.ndarray | None) -> str:
+    def fault(self, values: np.ndarray | None) -> str:
         if self.kind == "divisor":
             return "divides an integer by zero"
         ranges = [f"{low} to {high}" for low, high in zip(self.low, self.high, strict=True)]

@@ -12,7 +12,8 @@ from tvm.ir import IRModule
 
 from harness import artifact
 from harness.arrays import write_arrays
-from harness.artifact import GUARD_PREFIX, Manifest, TensorSpec
+from harness.artifact import Manifest, TensorSpec
+from harness.checks import Check
 from harness.compiler.cpu.link import compiler_for
 from harness.compiler.cpu.target import baseline_cpu, choose_cpu
 from harness.compiler.cuda.nvrtc import nvrtc_version, require_known_arch
@@ -28,9 +29,10 @@ from harness.compiler.offload.partition import Partition
 from harness.compiler.tail import report_tail, sampled_flops, write_tail
 from harness.compiler.weights import WeightFile
 from harness.graph import source
-from harness.graph.edit import all_nodes, constant_of, spec_of
+from harness.graph.edit import all_nodes, constant_of, is_guard, spec_of
+from harness.graph.passes.place_checks import place_checks
 from harness.graph.passes.split_tail import Tail, split_tail
-from harness.graph.prepare import prepare, prepare_for_import
+from harness.graph.prepare import drop_guards, prepare, prepare_for_import
 from harness.journal import Journal
 from harness.machine import PINNED, find_gpu
 from harness.options import BuildOptions, Feeds, ModelOptions, compute_capability
@@ -122,6 +124,7 @@ class _Build:
         self.versions = {"relax-harness": __version__, **PINNED}
         self.tensorrt: TensorRt | None = None
         self.constants: dict[str, Any] = {}
+        self.checks: list[Check] = []
         arch = self.cpu.name if options.target == "cpu" else self._gpu_arch()
         self.report = BuildReport(options.target, model_options.precision, arch)
 
@@ -129,11 +132,13 @@ class _Build:
         options, journal, report = self.options, self.journal, self.report
         model = self._static_graph()
         report.shapes = [{spec.name: spec.shape for spec in map(spec_of, model.graph.inputs)}]
-        outputs, tail = list(model.graph.outputs), split_tail(model)
+        self.checks = place_checks(model, options.target == "trt")
+        outputs, tail = [v for v in model.graph.outputs if not is_guard(v)], split_tail(model)
         self._dump("static", model)
         output_specs = list(map(spec_of, outputs))
         with journal.stage("import", "Importing into Relax"):
             imported = import_model(model)
+        drop_guards(model)
         partition, self.flops = None, imported.flops
         if tail and options.target != "cpu":
             self.flops += sampled_flops(tail, model, journal)
@@ -203,11 +208,11 @@ class _Build:
             self.model_options.precision,
             self.report.arch,
             list(map(spec_of, model.graph.inputs)),
-            [spec for spec in outputs if not spec.name.startswith(GUARD_PREFIX)],
+            outputs,
             artifact.sha256(self.path),
             self.versions,
             {"machine": self.cpu.machine, "features": list(self.cpu.features)},
-            guards=[spec for spec in outputs if spec.name.startswith(GUARD_PREFIX)],
+            checks=self.checks,
             data_sha256={
                 os.path.relpath(file, self.path.parent): artifact.sha256(file)
                 for file in sorted(model.meta["files"])

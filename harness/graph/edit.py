@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from harness.artifact import DYNAMIC, TensorSpec
+from harness.artifact import DYNAMIC, GUARD_PREFIX, TensorSpec
 from harness.errors import InputError
 from harness.options import Shape
 
@@ -55,6 +55,11 @@ def spec_of(value: ir.Value) -> TensorSpec:
 
 def is_used(value: ir.Value) -> bool:
     return bool(value.uses()) or value.is_graph_output()
+
+
+def is_guard(value: ir.Value) -> bool:
+    """Whether it is the output that keeps a pinned branch's condition alive."""
+    return value.is_graph_output() and str(value.name).startswith(GUARD_PREFIX)
 
 
 def subgraphs(node: ir.Node) -> list[ir.Graph]:

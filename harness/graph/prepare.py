@@ -5,10 +5,9 @@ from collections import Counter
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from harness.artifact import GUARD_PREFIX
 from harness.graph.analysis.routers import frozen_routers
 from harness.graph.analysis.samples import checked_samples, sample_inputs
-from harness.graph.edit import all_nodes, operands
+from harness.graph.edit import all_nodes, is_guard, operands
 from harness.graph.passes.break_cycles import break_cycles
 from harness.graph.passes.densify import densify
 from harness.graph.passes.fix_inputs import fix_inputs
@@ -70,9 +69,7 @@ def _report_float64(model: ir.Model, journal: Journal) -> None:
 
 def drop_guards(model: ir.Model) -> None:
     """Plain ONNX has no way to fail where a pinned branch is not the one to take."""
-    model.graph.outputs[:] = [
-        v for v in model.graph.outputs if not str(v.name).startswith(GUARD_PREFIX)
-    ]
+    model.graph.outputs[:] = [value for value in model.graph.outputs if not is_guard(value)]
     common.RemoveUnusedNodesPass()(model)
 
 

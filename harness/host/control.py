@@ -5,12 +5,20 @@ from typing import Any
 
 import numpy as np
 
+from harness.checks import Check
 from harness.host.program import Call, computes
 
 
 @computes("If")
 def branch(call: Call, condition: Any) -> Any:
     return tuple(call.run("then_branch" if condition.item() else "else_branch"))
+
+
+@computes("Check")
+def check(call: Call, x: Any) -> Any:
+    """No operator of ONNX: it stands before the nodes of a pinned branch."""
+    Check.from_json(call.node["attributes"]).require(x)
+    return x
 
 
 def _stacked(call: Call, rows: list[list[Any]], first: int) -> list[Any]:
@@ -67,12 +75,23 @@ def sequence(call: Call, *items: Any) -> Any:
 
 @computes("SequenceInsert")
 def sequence_insert(call: Call, items: Any, item: Any, position: Any = None) -> Any:
+    if position is not None:
+        call.require_within(position, -len(items), len(items))
     at = len(items) if position is None else position.item()
     return [*items[:at], item, *items[at:]]
 
 
+@computes("SequenceErase")
+def sequence_erase(call: Call, items: Any, position: Any = None) -> Any:
+    position = np.array(-1) if position is None else position
+    call.require_indices(position, len(items))
+    at = position.item() % len(items)
+    return [*items[:at], *items[at + 1 :]]
+
+
 @computes("SequenceAt")
 def sequence_at(call: Call, items: Any, position: Any) -> Any:
+    call.require_indices(position, len(items))
     return items[position.item()]
 
 

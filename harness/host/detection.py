@@ -77,6 +77,7 @@ def _averaging(places: Any, weights: Any) -> tuple[slice, Any]:
 
 @computes("RoiAlign")
 def roi_align(call: Call, x: Any, rois: Any, images: Any) -> Any:
+    call.require_within(images, 0, len(x) - 1)
     default = "half_pixel" if call.opset >= 16 else "output_half_pixel"
     is_aligned = call.attr("coordinate_transformation_mode", default) == "half_pixel"
     bins = call.attr("output_height", 1), call.attr("output_width", 1)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from harness.checks import Check
 from harness.host.program import Call, computes
 
 
@@ -18,8 +19,10 @@ def _erf(x: Any) -> Any:
     return np.vectorize(math.erf, otypes=[x.dtype])(x)
 
 
-def _divide(a: Any, b: Any) -> Any:
-    return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
+def truncated_quotient(a: Any, b: Any) -> Any:
+    """Integer division as in C, except that the least integer divided by -1 wraps around."""
+    with np.errstate(over="ignore"):
+        return (a - np.fmod(a, b)) // b
 
 
 _PLAIN: dict[str, Callable[..., Any]] = {
@@ -33,7 +36,6 @@ _PLAIN: dict[str, Callable[..., Any]] = {
     "BitwiseOr": np.bitwise_or,
     "BitwiseXor": np.bitwise_xor,
     "CastLike": lambda x, like: x.astype(like.dtype),
-    "Div": _divide,
     "Erf": _erf,
     "GreaterOrEqual": np.greater_equal,
     "HardSwish": lambda x: x * np.clip(x / 6 + 0.5, 0, 1),
@@ -77,9 +79,14 @@ def is_inf(call: Call, x: Any) -> Any:
     return np.isin(x, [sign * math.inf for sign in signs])
 
 
-@computes("Mod")
-def modulo(call: Call, a: Any, b: Any) -> Any:
-    return (np.fmod if call.attr("fmod") else np.mod)(a, b)
+@computes("Div", "Mod")
+def divide(call: Call, a: Any, b: Any) -> Any:
+    is_integer = a.dtype.kind != "f"
+    if is_integer and a.size:
+        Check(call.node["name"], call.op, "divisor").require(b)
+    if call.op == "Mod":
+        return (np.fmod if call.attr("fmod") else np.mod)(a, b)
+    return truncated_quotient(a, b) if is_integer else a / b
 
 
 @computes("Clip")

@@ -116,10 +116,11 @@ def trilu(call: Call, x: Any, diagonal: Any = None) -> Any:
 
 @computes("Gather")
 def gather(call: Call, x: Any, indices: Any) -> Any:
+    call.require_indices(indices, x.shape[call.attr("axis", 0)])
     return x[(slice(None),) * (call.attr("axis", 0) % x.ndim) + (indices,)]
 
 
-def _element_index(call: Call, indices: Any) -> tuple[Any, ...]:
+def _element_index(call: Call, x: Any, indices: Any) -> tuple[Any, ...]:
     axis = call.attr("axis", 0) % indices.ndim
     others = [n for n in range(indices.ndim) if n != axis and indices.shape[n] > 1]
     if indices.size and not any(indices.strides[n] for n in others):
@@ -128,25 +129,32 @@ def _element_index(call: Call, indices: Any) -> tuple[Any, ...]:
         indices = np.moveaxis(indices, axis, -1)[(0,) * (indices.ndim - 1)]
     else:
         index = list(np.indices(indices.shape, sparse=True))
+    call.require_indices(indices, x.shape[axis])
     index[axis] = indices
     return tuple(index)
 
 
 @computes("GatherElements")
 def gather_elements(call: Call, x: Any, indices: Any) -> Any:
-    return x[_element_index(call, indices)]
+    return x[_element_index(call, x, indices)]
+
+
+def _nd_index(call: Call, x: Any, indices: Any) -> tuple[Any, ...]:
+    batch_dims = call.attr("batch_dims", 0)
+    call.require_indices(indices, *x.shape[batch_dims:][: indices.shape[-1]])
+    batches = np.indices(indices.shape[:-1], sparse=True)[:batch_dims]
+    return (*batches, *np.moveaxis(indices, -1, 0))
 
 
 @computes("GatherND")
 def gather_nd(call: Call, x: Any, indices: Any) -> Any:
-    batches = np.indices(indices.shape[:-1], sparse=True)[: call.attr("batch_dims", 0)]
-    return x[(*batches, *np.moveaxis(indices, -1, 0))]
+    return x[_nd_index(call, x, indices)]
 
 
 @computes("Scatter", "ScatterElements", "ScatterND")
 def scatter(call: Call, x: Any, indices: Any, updates: Any) -> Any:
-    is_nd, result = call.op == "ScatterND", np.array(x)
-    index = tuple(np.moveaxis(indices, -1, 0)) if is_nd else _element_index(call, indices)
+    index = (_nd_index if call.op == "ScatterND" else _element_index)(call, x, indices)
+    result = np.array(x)
     if combine := _SCATTERS.get(call.attr("reduction")):
         combine.at(result, index, updates)
     else:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from harness.checks import Check
 from harness.errors import InputError
 
 Graph = dict[str, Any]
@@ -58,7 +59,7 @@ class Program:
                 result = OPERATORS[node["op"]](Call(self, node, scope), *operands)
             except InputError:
                 raise
-            except (IndexError, ValueError) as error:
+            except (IndexError, ValueError, ArithmeticError) as error:
                 raise InputError(
                     f"Node '{node['name']}' ({node['op']}) fails on these inputs: {error}"
                 ) from error
@@ -89,6 +90,12 @@ class Call:
     def setting(self, name: str, given: np.ndarray | None, default: Any = None) -> Any:
         """A setting that is an attribute in old opsets and an input in new ones."""
         return self.attr(name, default) if given is None else given.tolist()
+
+    def require_indices(self, indices: np.ndarray, *sizes: int) -> None:
+        Check.of_indices(self.node["name"], self.op, sizes).require(indices)
+
+    def require_within(self, indices: np.ndarray, low: int, high: int) -> None:
+        Check(self.node["name"], self.op, "index", (low,), (high,)).require(indices)
 
     def run(self, body: str, *inputs: Any) -> list[Any]:
         return self.program.walk(self.attr(body), inputs, self.scope)

@@ -55,7 +55,9 @@ def _accepted(spec: TensorSpec, tensor: Any) -> Any:
         array = np.from_dlpack(tensor)
     else:
         return tensor
-    require_match(spec, array.dtype.name, array.shape)
+    # A dtype's name takes longer to look up than a small model takes to run.
+    if array.shape != spec.shape or array.dtype != spec.dtype:
+        require_match(spec, array.dtype.name, array.shape)
     return array
 
 

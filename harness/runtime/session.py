@@ -1,12 +1,13 @@
 """What `harness.load` returns."""
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any, Protocol, Self
 
-from harness.artifact import GUARD_PREFIX, Artifact, TensorSpec
+from harness.artifact import Artifact, TensorSpec
 from harness.errors import InputError
 from harness.options import require_choice
+from harness.runtime.checks import Checker, require_guards
 from harness.runtime.feeds import ordered_inputs, specialisation_for
 from harness.runtime.tail import HostTail
 
@@ -32,6 +33,7 @@ class Session:
             HostTail(build, getattr(own, "threads", None)) if build.manifest.tail else None
             for build, own in zip(self._builds, executors, strict=True)
         ]
+        self._checkers = [Checker(build.manifest) for build in self._builds]
         self._positions = {spec.name: n for n, spec in enumerate(artifact.manifest.outputs)}
         self._lock, self._is_open = threading.Lock(), True
 
@@ -49,7 +51,7 @@ class Session:
 
     def run(
         self,
-        output_names: Sequence[str] | None,
+        output_names: Iterable[str] | str | None,
         input_feed: Mapping[str, Any],
         *,
         on_device: bool = False,
@@ -58,40 +60,52 @@ class Session:
 
         Inputs are numpy arrays or DLPack tensors. With `on_device`, a GPU session leaves the
         results on the GPU, as DLPack tensors.
+
+        An index out of range, an integer divisor of zero, or inputs that leave a pinned branch
+        raise InputError, and the session can be called again.
         """
-        for name in output_names or ():
-            require_choice("output", name, self._positions)
-        wanted = [self._positions[name] for name in output_names or ()]
-        count = len(self.artifact.manifest.outputs)
-        wanted = wanted or list(range(count))
+        wanted = self._wanted(output_names)
         chosen = specialisation_for(self._builds, input_feed)
         manifest = self._builds[chosen].manifest
         inputs, guards = ordered_inputs(manifest.inputs, input_feed), manifest.guards
         if on_device and (manifest.tail or guards):
             raise InputError("This model ends on the host, so its results cannot stay on a GPU.")
-        checked = [*wanted, *range(count, count + len(guards))]
-        results = self._compute(chosen, inputs, checked, on_device)
-        for guard, holds in zip(guards, results[len(wanted) :], strict=True):
-            if not holds.all():
-                node = guard.name.removeprefix(GUARD_PREFIX)
-                raise InputError(
-                    f"These inputs do not take the branch that '{node}' is pinned to. "
-                    "Compile without that --pin-if."
-                )
+        if not guards:
+            return self._compute(chosen, inputs, wanted, on_device)
+        guarded = [*wanted, *range(len(manifest.outputs), len(manifest.outputs) + len(guards))]
+        results = self._compute(chosen, inputs, guarded, on_device)
+        require_guards(guards, results[len(wanted) :])
         return results[: len(wanted)]
+
+    def _wanted(self, names: Iterable[str] | str | None) -> list[int]:
+        wanted = []
+        for name in () if names is None else [names] if isinstance(names, str) else names:
+            if not isinstance(name, str):
+                raise InputError(f"Give the outputs by their names, not as {type(name).__name__}.")
+            require_choice("output", name, self._positions)
+            wanted.append(self._positions[name])
+        return wanted or list(range(len(self.artifact.manifest.outputs)))
 
     def _compute(
         self, chosen: int, inputs: list[Any], wanted: list[int], on_device: bool
     ) -> list[Any]:
-        tail = self._tails[chosen]
+        tail, checker = self._tails[chosen], self._checkers[chosen]
+        fetched = (wanted if tail is None else tail.inputs) + checker.status
         with self._lock:
             if not self._is_open:
                 raise InputError("This session is closed. Load the artifact again.")
+            checker.require_host_inputs(inputs)
             self.executor = self._executors[chosen]
-            if tail is None:
-                return self.executor.run(inputs, wanted, on_device)
-            handed = self.executor.run(inputs, tail.inputs, False)
-        results = tail(handed)
+            results = self.executor.run(inputs, fetched, on_device)
+            checker.require_device_inputs(inputs, self.executor)
+        if checker.status:
+            status = results.pop()
+            if tail is not None and checker.waits_for_tail(status):
+                tail(results)
+            checker.require_status(status)
+        if tail is None:
+            return results
+        results = tail(results)
         return [results[index] for index in wanted]
 
     def close(self) -> None:

@@ -21,8 +21,9 @@ class HostTail:
     def __init__(self, artifact: Artifact, threads: int | None) -> None:
         spec = artifact.manifest.tail
         assert spec is not None
-        stored = json.loads((artifact.folder / spec.program).read_bytes())
-        constants = read_arrays(artifact.folder / spec.constants)
+        stored = json.loads(artifact.read(spec.program))
+        with artifact.open_file(spec.constants) as file:
+            constants = read_arrays(file)
         self._program = Program(stored["graph"], stored["opset"], constants)
         self.inputs = list(range(len(spec.inputs)))
         self._threads, self._blas = threads, ThreadpoolController().select(user_api="blas")

@@ -27,7 +27,6 @@ _DIRECT = {
     "Ceil": R.ceil,
     "Cos": R.cos,
     "Cosh": R.cosh,
-    "Div": R.divide,
     "Equal": R.equal,
     "Erf": R.erf,
     "Exp": R.exp,
@@ -105,10 +104,36 @@ def power(node: Node) -> Expr:
     return node.astype(R.power(node.astype(x, dtype), node.astype(node[1], dtype)), node.dtype())
 
 
+def _safe_divisor(node: Node) -> Expr:
+    """1 in place of 0 and -1, on which integer division can kill the process.
+
+    A zero is reported by the node's run-time check.
+    """
+    traps = (0,) if node.dtype().startswith("uint") else (0, -1)
+    if (known := node.array(1)) is not None:
+        return node.number(np.where(np.isin(known, traps), 1, known))
+    divisor = node[1]
+    for trap in traps:
+        divisor = R.where(R.equal(node[1], node.number(trap)), node.number(1), divisor)
+    return divisor
+
+
+@converts("Div")
+def divide(node: Node) -> Expr:
+    """The least integer divided by -1 wraps around to itself, as its negation does."""
+    if node.dtype().startswith("float"):
+        return R.divide(node[0], node[1])
+    quotient, known = R.divide(node[0], _safe_divisor(node)), node.array(1)
+    if node.dtype().startswith("uint") or (known is not None and -1 not in known):
+        return quotient
+    is_minus_one = R.equal(node[1], node.number(-1))
+    return R.multiply(quotient, R.where(is_minus_one, node.number(-1), node.number(1)))
+
+
 @converts("Mod")
 def modulo(node: Node) -> Expr:
     if not node.dtype().startswith("float"):
-        return (R.mod if node.attr("fmod", 0) else R.floor_mod)(node[0], node[1])
+        return (R.mod if node.attr("fmod", 0) else R.floor_mod)(node[0], _safe_divisor(node))
     shape, floored = node.out_shape(), not node.attr("fmod", 0)
 
     def remainder(a: Expr, b: Expr) -> Expr:

@@ -8,13 +8,9 @@ from harness.compiler.importer.node import Node, converts
 
 
 def _indices(node: Node, sizes: int | tuple[int, ...]) -> Expr:
-    """Constant indices are checked here. Others wrap around, so that no read leaves the tensor."""
-    known, limit = node.array(1), np.array(sizes)
-    if known is None:
-        return node[1]
-    if np.any(known >= limit) or np.any(known < -limit):
-        node.refuse(f"an index is outside its axis, of size {sizes}.")
-    return constant(np.asarray(known % limit, known.dtype))
+    """Constant ones are counted from the start. `place_checks` catches those out of range."""
+    known = node.array(1)
+    return node[1] if known is None else constant(np.asarray(known % np.array(sizes), known.dtype))
 
 
 @converts("Gather")

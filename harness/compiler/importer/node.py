@@ -20,8 +20,11 @@ class Node(Emitter):
     ) -> None:
         super().__init__(builder)
         self.source, self.opset, self._lookup = source, opset, lookup
+        self.replaced: dict[int, Expr] = {}
 
     def __getitem__(self, index: int) -> Expr:
+        if index in self.replaced:
+            return self.replaced[index]
         value = edit.operand(self.source, index)
         return None if value is None else self._lookup(value)
 

@@ -9,7 +9,8 @@ import onnx_ir as ir
 from tvm import relax
 from tvm.ir import IRModule
 
-from harness.compiler.dataflow import Binding, Expr, constant, dtype_of, sequence, shape_of
+from harness.compiler.dataflow import Binding, Emitter, Expr, constant, dtype_of, sequence, shape_of
+from harness.compiler.importer import checks
 from harness.compiler.importer.node import CONVERTERS, Node, numpy_type
 from harness.compiler.origins import tag
 from harness.errors import HarnessError, InputError, UnsupportedError
@@ -25,16 +26,22 @@ _TYPES = frozenset(
 
 @dataclass(frozen=True, eq=False)
 class Origin:
-    """The node of the user's model that a binding computes, or helps to."""
+    """The node of the user's model that a binding computes, or helps to.
+
+    With `is_check`, the binding only checks an operand of that node.
+    """
 
     node: str
     op: str
     flops: int = 0
+    is_check: bool = False
 
 
 @dataclass(frozen=True)
 class Imported:
     """`main` takes the model's inputs, and returns a tuple of its outputs.
+
+    Where `place_checks` has left it checks to make, their STATUS is one more output.
 
     `numbered` are the origins by the numbers in the variables' names: see origins.py.
     """
@@ -59,9 +66,15 @@ def import_model(model: ir.Model) -> Imported:
         tensor_type = relax.TensorType(edit.static_shape(value), numpy_type(value))
         walk.values[value] = relax.Var(f"input{index}", tensor_type)
         parameters.append(walk.values[value])
-    main = relax.Function(parameters, walk.graph(model.graph)).with_attr("global_symbol", "main")
+    body = walk.graph(model.graph, with_status=any(map(_has_check, model.graph)))
+    main = relax.Function(parameters, body).with_attr("global_symbol", "main")
     walk.builder.add_func(main, "main")
     return Imported(walk.builder.get(), walk.origins, walk.numbered)
+
+
+def _has_check(node: ir.Node) -> bool:
+    placed = (inner.meta.get("check") for inner in (node, *edit.inner_nodes(node)))
+    return any(each and each.number is not None for each in placed)
 
 
 class _Walk:
@@ -70,10 +83,15 @@ class _Walk:
         self.values: dict[ir.Value, Expr] = {}
         self.origins: dict[Expr, Origin] = {}
         self.numbered: list[Origin] = []
+        self.check_count = len(model.meta.get("checks", ()))
+        self.statuses: dict[ir.Node, Expr] = {}
 
-    def graph(self, graph: ir.Graph) -> Expr:
+    def graph(self, graph: ir.Graph, with_status: bool) -> Expr:
         bindings = [binding for node in graph for binding in self._node(node)]
-        outputs = self.builder.normalize(relax.Tuple(list(map(self._result, graph.outputs))))
+        results = [self._result(value) for value in graph.outputs if not edit.is_guard(value)]
+        if with_status:
+            results.append(self._status(graph, bindings))
+        outputs = self.builder.normalize(relax.Tuple(results))
         result = relax.Var("outputs", outputs.ty)
         bindings.append(relax.VarBinding(result, outputs))
         blocks = [
@@ -96,12 +114,42 @@ class _Walk:
             self.values[value] = constant(data)
         return self.values[value]
 
+    def _number(self, origin: Origin, emitter: Emitter) -> Origin:
+        emitter.tag = tag([len(self.numbered)])
+        self.numbered.append(origin)
+        return origin
+
+    def _status(self, graph: ir.Graph, bindings: list[Binding]) -> Expr:
+        checked, emitter = [node for node in graph if node in self.statuses], Emitter(self.builder)
+        name, op = (str(checked[-1].name), checked[-1].op_type) if checked else ("", "")
+        origin = self._number(Origin(name, op, is_check=True), emitter) if checked[1:] else None
+        status = checks.first_failure(
+            emitter, [self.statuses[n] for n in checked], self.check_count
+        )
+        self.origins.update((binding.var, origin) for binding in emitter.bindings if origin)
+        bindings += emitter.bindings
+        return status
+
+    def _check(self, node: Node) -> list[Binding]:
+        placed, emitter = node.source.meta.get("check"), Emitter(self.builder)
+        if placed is None:
+            return []
+        check, x = placed.check, node[placed.operand]
+        origin = self._number(Origin(check.node, check.op, is_check=True), emitter)
+        if placed.number is not None:
+            status = checks.status_of(emitter, check, x, placed.number, self.check_count)
+            self.statuses[node.source] = status
+        if placed.clamps:
+            node.replaced[placed.operand] = checks.clamped(emitter, check, x)
+        self.origins.update((binding.var, origin) for binding in emitter.bindings)
+        return emitter.bindings
+
     def _node(self, source: ir.Node) -> list[Binding]:
         node = Node(source, self.opset, self.builder, self._lookup)
         name, op = source.meta.get("origin", (source.name, source.op_type))
-        node.tag = tag([len(self.numbered)])
-        self.numbered.append(origin := Origin(name, op, flops(source)))
+        origin = self._number(Origin(name, op, flops(source)), node)
         try:
+            checking = self._check(node)
             results = self._convert(node)
             for index, value in enumerate(source.outputs):
                 if node.wants(index):
@@ -113,7 +161,7 @@ class _Walk:
         except Exception as error:
             raise UnsupportedError(str(source.name), node.op, f"TVM refuses it: {error}") from error
         self.origins.update((binding.var, origin) for binding in node.bindings)
-        return node.bindings
+        return checking + node.bindings
 
     def _convert(self, node: Node) -> list[Expr]:
         source = node.source
@@ -127,7 +175,7 @@ class _Walk:
             if math.prod(edit.static_shape(value) or ()) > _MOST_ELEMENTS:
                 node.refuse(f"'{value.name}' has more than {_MOST_ELEMENTS:,} elements.")
         wanted = [index for index in range(len(source.outputs)) if node.wants(index)]
-        if all(0 in node.out_shape(index) for index in wanted):
+        if all(0 in node.out_shape(index) for index in wanted) and not _has_check(source):
             return [
                 constant(np.empty(node.out_shape(i), node.out_dtype(i))) if i in wanted else None
                 for i in range(len(source.outputs))
@@ -137,9 +185,12 @@ class _Walk:
 
     def _branch(self, node: Node) -> list[Expr]:
         condition = node.reshape(node[0], ())
-        taken, other = (self.graph(node.attr(name)) for name in ("then_branch", "else_branch"))
+        count, with_status = len(node.source.outputs), _has_check(node.source)
+        taken, other = (self.graph(node.attr(f"{x}_branch"), with_status) for x in ("then", "else"))
         outputs = node.emit(relax.If(condition, taken, other))
-        return [relax.TupleGetItem(outputs, index) for index in range(len(node.source.outputs))]
+        if with_status:
+            self.statuses[node.source] = node.emit(relax.TupleGetItem(outputs, count))
+        return [relax.TupleGetItem(outputs, index) for index in range(count)]
 
 
 def _checked(node: Node, index: int, result: Expr) -> Expr:

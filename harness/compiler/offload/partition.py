@@ -65,8 +65,9 @@ def partition(
             for binding in calls
             if (reason := _reason(binding, origins[binding.var], exclude))
         }
+        checks = {binding.var for binding in calls if origins[binding.var].is_check}
         while True:
-            steps = plan_block(bindings, read_later, declined, keep_idle_regions)
+            steps = plan_block(bindings, read_later, declined, keep_idle_regions, checks)
             regions = [step for step in steps if isinstance(step, Region)]
             exports = [export_region(region, label) for region in regions]
             engines, blamed = _build(regions, exports, builder)
@@ -77,13 +78,14 @@ def partition(
         for step in steps:
             if isinstance(step, Region):
                 symbol = f"{REGION_PREFIX}{len(result.regions)}"
-                members = list(dict.fromkeys(origins[binding.var] for binding in step.bindings))
+                work = (binding.var for binding in step.bindings if binding.var not in checks)
+                members = list(dict.fromkeys(origins[var] for var in work))
                 result.regions.append(BuiltRegion(symbol, *next(built), members))
                 _emit_call(step, symbol, emitter)
             else:
                 emitter.bindings.append(step)
         for binding in calls:
-            if binding.var in declined:
+            if binding.var in declined and binding.var not in checks:
                 result.fallback.setdefault(origins[binding.var], declined[binding.var])
 
     result.module = tidy(rewrite_blocks(imported.module, rewrite))

@@ -31,11 +31,6 @@ class Region:
         outputs = [b.var for b in bindings if b.var in read_outside or b.var not in read]
         return cls(list(bindings), inputs, outputs)
 
-    @property
-    def only_moves(self) -> bool:
-        entries = (TABLE.get(op_name(binding.value) or "") for binding in self.bindings)
-        return all(entry.only_moves for entry in entries if entry)
-
 
 def is_glue(binding: Binding) -> bool:
     """Whether it only names, packs or unpacks tensors."""
@@ -47,24 +42,36 @@ def plan_block(
     read_later: Collection[Expr],
     declined: dict[Expr, str],
     keep_idle_regions: bool,
+    checks: Collection[Expr] = (),
 ) -> list[Binding | Region]:
-    """The block in a valid order. Regions that are not worth an engine are added to `declined`."""
+    """The block in a valid order. Regions that are not worth an engine are added to `declined`.
+
+    `checks` are the variables of run-time checks, which never earn a region by themselves.
+    """
     _decline_constants_for_the_host(bindings, declined)
     while True:
         steps = _group(bindings, read_later, declined)
         shares_block = any(not isinstance(step, Region) and not is_glue(step) for step in steps)
         idle = {
-            binding.var: "it only moves data, and no layer beside it runs on TensorRT"
-            if step.inputs
-            else "it reads only constants"
+            binding.var: reason
             for step in steps
             if isinstance(step, Region)
-            and (not step.inputs or (step.only_moves and shares_block and not keep_idle_regions))
+            and (reason := _why_idle(step, checks, shares_block and not keep_idle_regions))
             for binding in step.bindings
         }
         if not idle:
             return steps
         declined.update(idle)
+
+
+def _why_idle(region: Region, checks: Collection[Expr], must_compute: bool) -> str | None:
+    calls = (b.value for b in region.bindings if b.var not in checks and not is_glue(b))
+    work = [TABLE[str(op_name(call))] for call in calls]
+    if not region.inputs:
+        return "it reads only constants"
+    if not work or (must_compute and all(entry.only_moves for entry in work)):
+        return "it only moves data, and no layer beside it runs on TensorRT"
+    return None
 
 
 def _of_constants(bindings: Sequence[Binding]) -> set[Expr]:

@@ -21,9 +21,9 @@ from harness.graph.edit import (
     operands,
     reachable,
     static_shape,
-    subgraphs,
 )
 from harness.graph.passes.fold_constants import fold_constants
+from harness.graph.passes.mask_operands import OperandMasks
 from harness.journal import Journal
 from harness.options import Feeds
 
@@ -36,15 +36,17 @@ def densify(model: ir.Model, samples: Sequence[Feeds], journal: Journal) -> None
     if not any(node.op_type in ("If", "NonZero") for node in graph):
         return
     before, answers = sum(map(flops, graph)), _answers(model, samples)
+    unchosen = OperandMasks(editor)
     while branch := next((node for node in graph if node.op_type == "If"), None):
-        _compute_both(branch, editor)
+        _compute_both(branch, editor, unchosen)
     masks = dict(
         pair
         for node in list(graph)
         if node.op_type == "NonZero"
-        for pair in _dispatch_all(node, editor)
+        for pair in _dispatch_all(node, editor, unchosen)
     )
     fold_constants(model, journal)
+    unchosen.apply()
     for scatter, mask in masks.items():
         _select_rows(scatter, mask, Editor(model))
     fold_constants(model, journal)
@@ -79,18 +81,20 @@ def _add(before: ir.Node, editor: Editor, op: str, *inputs: Any, **attributes: A
     return node.outputs[0]
 
 
-def _compute_both(node: ir.Node, editor: Editor) -> None:
+def _compute_both(node: ir.Node, editor: Editor, unchosen: OperandMasks) -> None:
     if any(static_shape(value) is None for value in node.outputs):
         _refuse(node, "its branches give different shapes")
     if any(inner.op_type == "Loop" for inner in inner_nodes(node)):
         _refuse(node, "a loop in it need not end where its branch is not taken")
     taken, other = (list(attribute(node, name).outputs) for name in ("then_branch", "else_branch"))
-    for body in subgraphs(node):
+    condition = _add(node, editor, "Reshape", node.inputs[0], np.zeros(0, np.int64))
+    for name, test in (("then_branch", "Identity"), ("else_branch", "Not")):
+        body = attribute(node, name)
+        unchosen.add(body.all_nodes(), _add(node, editor, test, condition))
         moved = list(body)
         body.outputs.clear()
         body.remove(moved)
         node.prepend(moved)
-    condition = _add(node, editor, "Reshape", node.inputs[0], np.zeros(0, np.int64))
     results = [
         _add(node, editor, "Where", condition, *pair) for pair in zip(taken, other, strict=True)
     ]
@@ -99,7 +103,9 @@ def _compute_both(node: ir.Node, editor: Editor) -> None:
     editor.replace(node, results)
 
 
-def _dispatch_all(node: ir.Node, editor: Editor) -> list[tuple[ir.Node, ir.Value]]:
+def _dispatch_all(
+    node: ir.Node, editor: Editor, unchosen: OperandMasks
+) -> list[tuple[ir.Node, ir.Value]]:
     """Route every candidate to the expert. Returns each scatter behind it, with the mask."""
     mask = operands(node)[0]
     shape, routed = (
@@ -119,6 +125,7 @@ def _dispatch_all(node: ir.Node, editor: Editor) -> list[tuple[ir.Node, ir.Value
     live = _add(
         node, editor, "Reshape", _add(node, editor, "Cast", mask, to=int(ir.DataType.BOOL)), [-1]
     )
+    unchosen.add(routed, _add(node, editor, "Identity", live))
     editor.replace(
         node, [editor.constant(f"{node.name}/all", np.indices(shape).reshape(len(shape), -1))]
     )

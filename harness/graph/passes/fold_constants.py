@@ -17,6 +17,7 @@ from onnx_ir.passes import common
 
 from harness.artifact import GUARD_PREFIX
 from harness.errors import InputError
+from harness.graph.analysis.checks import required_check
 from harness.graph.analysis.shapes import infer_outputs
 from harness.graph.edit import (
     Editor,
@@ -31,6 +32,7 @@ from harness.graph.edit import (
 from harness.graph.ort import evaluate_node
 from harness.graph.passes.expand import expand
 from harness.graph.passes.mend_types import mend_types
+from harness.host.elementwise import truncated_quotient
 from harness.journal import Journal
 
 FOLD_LIMIT_BYTES = 64 << 20
@@ -186,6 +188,13 @@ class _Folder:
                 return self._pick_known_sizes(node, query)
         if not all(map(is_constant, inputs)) or self._is_too_large(node):
             return None
+        if required := required_check(node):
+            arrays = list(map(constant_of, node.inputs))
+            if not required.check.holds(np.asarray(arrays[required.operand])):
+                return None  # The node stays, so that its check names it.
+            if node.op_type == "Div":
+                # ONNX Runtime ends the process on the least integer divided by -1.
+                return [np.asarray(truncated_quotient(*arrays))]
         # Views keep large weights mapped, and spare a session for the commonest nodes.
         data, shape = constant_of(inputs[0]) if inputs else None, static_shape(node.outputs[0])
         if data is not None and shape is not None and data.size == math.prod(shape):

@@ -1,6 +1,6 @@
 """Postcondition: the graph is static. What was not is cut off, as a program for the host."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from harness.graph.edit import (
     attribute,
     constant_of,
     inner_nodes,
+    is_guard,
     is_used,
     opset,
     reads,
@@ -48,17 +49,17 @@ def split_tail(model: ir.Model, reasons: dict[ir.Node, str] | None = None) -> Ta
     if not reasons:
         return None
     writer = _Writer(opset(model))
-    read = [*(value for node in reasons for value in reads(node)), *graph.outputs]
+    results = [value for value in graph.outputs if not is_guard(value)]
+    guards = [value for value in graph.outputs if is_guard(value)]
+    read = [*(value for node in reasons for value in reads(node)), *results]
     writer.constants |= {str(v.name): data for v in read if (data := constant_of(v)) is not None}
     handed = [
         v
         for v in dict.fromkeys(read)
         if v.producer() not in reasons and v.name not in writer.constants
     ]
-    program = Program(
-        writer.graph(handed, list(reasons), graph.outputs), writer.opset, writer.constants
-    )
-    graph.outputs[:] = handed
+    program = Program(writer.graph(handed, list(reasons), results), writer.opset, writer.constants)
+    graph.outputs[:] = handed + [value for value in guards if value.producer() not in reasons]
     for node in (inner for outer in reasons for inner in (outer, *inner_nodes(outer))):
         for index in range(len(node.inputs)):
             node.replace_input_with(index, None)
@@ -85,8 +86,10 @@ class _Writer:
         settings = {name: self._attribute(node, given) for name, given in node.attributes.items()}
         if node.op_type == "Cast":
             settings["dtype"] = ir.DataType(settings["to"]).numpy().name
+        if placed := node.meta.get("check"):
+            settings = asdict(placed.check)
         return {
-            "op": node.op_type,
+            "op": "Check" if placed else node.op_type,
             "name": node.name,
             "inputs": [value and value.name for value in node.inputs],
             "outputs": [value.name for value in node.outputs],
