@@ -11,10 +11,13 @@ import onnx
 import pytest
 
 import harness
+from harness.artifact import Artifact
 from harness.graph import ort, source
 from harness.graph.prepare import prepare
 from harness.journal import Journal
-from harness.options import ModelOptions
+from harness.machine import find_gpu
+from harness.options import ModelOptions, compute_capability
+from harness.trt.library import find_tensorrt
 
 ROOT = Path(__file__).parent.parent
 SHARED_MODELS = ROOT.parent / "shared" / "models"
@@ -79,10 +82,23 @@ def assert_close(actual, wanted, tolerance=1e-4):
         np.testing.assert_allclose(got, reference, rtol=tolerance, atol=tolerance)
 
 
+def must_emulate(artifact):
+    """Tests use the GPU wherever this machine has one that can run the artifact."""
+    manifest, gpu = Artifact.open(artifact).manifest, find_gpu()
+    if gpu is None or manifest.target == "cpu":
+        return True
+    is_too_old = manifest.kernels and gpu.capability < compute_capability(manifest.arch)
+    return bool(is_too_old or (manifest.regions and not find_tensorrt().lists(gpu.capability)))
+
+
+def load(artifact, **options):
+    return harness.load(artifact, emulate=must_emulate(artifact), **options)
+
+
 def check_build(path, folder, target, feeds=None, tolerance=1e-4, **options):
-    """Compile, run on two inputs (emulated, for a GPU), and hold the results to ONNX Runtime's."""
+    """Compile, run on two inputs, and hold the results to ONNX Runtime's."""
     report = harness.compile(path, target, Path(folder, f"built-{target}"), **options)
-    with harness.load(report, emulate=True) as session:
+    with load(report) as session:
         for sample in feeds or [random_feeds(session.get_inputs(), seed) for seed in range(2)]:
             assert_close(session.run(None, sample), expected(path, sample), tolerance)
     return report, session

@@ -10,14 +10,19 @@ TO_DEVICE, TO_HOST, ON_DEVICE = 1, 2, 3
 NON_BLOCKING, CAPTURE_THIS_THREAD = 1, 1
 _CAPTURING, _REPLACE = 1, 1
 _SIGNATURES: dict[str, list[Any]] = {
+    "GetDevice": [c_void_p],
     "SetDevice": [c_int],
+    "DeviceSynchronize": [],
     "GetLastError": [],
+    "Malloc": [c_void_p, c_size_t],
+    "Free": [c_void_p],
     "MallocHost": [c_void_p, c_size_t],
     "FreeHost": [c_void_p],
     "MemcpyAsync": [c_void_p, c_void_p, c_size_t, c_int, c_void_p],
     "MemsetAsync": [c_void_p, c_int, c_size_t, c_void_p],
     "StreamCreateWithFlags": [c_void_p, c_uint],
     "StreamSynchronize": [c_void_p],
+    "StreamWaitEvent": [c_void_p, c_void_p, c_uint],
     "StreamDestroy": [c_void_p],
     "StreamBeginCapture": [c_void_p, c_int],
     "StreamEndCapture": [c_void_p, c_void_p],
@@ -59,6 +64,11 @@ class Cudart:
         handle = c_void_p()
         self.call(name, byref(handle), *arguments)
         return handle.value or 0
+
+    def current_device(self) -> int:
+        index = c_int()
+        self.call("GetDevice", byref(index))
+        return index.value
 
     def end_capture(self, stream: int) -> int:
         graph = c_void_p()

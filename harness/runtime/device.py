@@ -1,9 +1,12 @@
 """A GPU: its CUDA library, the code that it can load, and its engines."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from harness.artifact import Artifact, KernelSpec, RegionSpec
 from harness.errors import InputError, MachineError
 from harness.journal import log
-from harness.machine import find_gpu
+from harness.machine import Gpu, find_gpu
 from harness.options import compute_capability
 from harness.runtime.cudart import Cudart
 from harness.runtime.vm import load_library
@@ -14,10 +17,10 @@ _RUNTIME = f"libcudart.so.{CUDA_MAJOR}"
 
 
 class Device:
-    """The emulator replaces `_runtime_library`, `kernel_image` and `engine`, and nothing else."""
+    """The emulator replaces `_find_gpu`, `_runtime_library`, `kernel_image` and `engine`."""
 
     def __init__(self, index: int = 0) -> None:
-        gpu = find_gpu(index)
+        gpu = self._find_gpu(index)
         if gpu is None:
             raise MachineError(
                 f"This artifact needs an NVIDIA GPU, and device {index} was not found. "
@@ -31,11 +34,20 @@ class Device:
             raise MachineError(f"Cannot load {_RUNTIME}: {error}. Run: {INSTALL_CUDA}") from error
         load_library("libtvm_runtime.so")
         load_library("libtvm_runtime_cuda.so")
-        self.select()
 
-    def select(self) -> None:
-        """CUDA keeps the current device for each thread."""
+    @contextmanager
+    def selected(self) -> Iterator[None]:
+        """CUDA keeps a current device for each thread, and the caller's own work relies on it."""
+        before = self.cuda.current_device()
         self.cuda.call("SetDevice", self.index)
+        try:
+            yield
+        finally:
+            if before != self.index:
+                self.cuda.call("SetDevice", before)
+
+    def _find_gpu(self, index: int) -> Gpu | None:
+        return find_gpu(index)
 
     def _runtime_library(self) -> str:
         return str(cuda_file(f"lib/{_RUNTIME}") or _RUNTIME)
@@ -48,7 +60,7 @@ class Device:
                 "Compile with --arch %s to skip that.",
                 *(kernels.arch, self.gpu.name, self.gpu.arch),
             )
-        return (artifact.folder / name).read_bytes() + b"\0"
+        return artifact.read(name) + b"\0"
 
     def engine(self, artifact: Artifact, region: RegionSpec) -> Engine:
         return open_region(artifact, region, self.index)

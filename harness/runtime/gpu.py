@@ -14,8 +14,14 @@ from harness.trt.engine import Engine
 
 def open_on_gpu(artifact: Artifact, device: Device, loaded: Loaded | None = None) -> Replay:
     require_runnable(artifact)
+    with device.selected():
+        return _open(artifact, device, {} if loaded is None else loaded)
+
+
+def _open(artifact: Artifact, device: Device, loaded: Loaded) -> Replay:
     manifest = artifact.manifest
-    replay = Replay(device, manifest.inputs, manifest.library_outputs)
+    checked = {check.input for check in manifest.checks if check.input}
+    replay = Replay(device, manifest.inputs, manifest.library_outputs, checked)
     functions: dict[str, Callable[..., Any]] = {
         region.symbol: partial(enqueue, device.engine(artifact, region), replay.stream)
         for region in manifest.regions
@@ -25,9 +31,7 @@ def open_on_gpu(artifact: Artifact, device: Device, loaded: Loaded | None = None
     if manifest.kernels:
         image = device.kernel_image(artifact, manifest.kernels)
         functions["tvm_callback_cuda_compile"] = lambda *source: image
-    machine = VirtualMachine(
-        artifact, (CUDA, device.index), {} if loaded is None else loaded, functions
-    )
+    machine = VirtualMachine(artifact, (CUDA, device.index), loaded, functions)
     replay.record(machine, manifest.capture_obstacle)
     return replay
 

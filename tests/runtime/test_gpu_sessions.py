@@ -1,0 +1,33 @@
+import importlib.util
+import subprocess
+import sys
+
+import pytest
+
+import harness
+from tests.runtime.gpu_programs import SIZE
+from tests.support import ROOT, save
+
+needs_pytorch = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs PyTorch")
+
+
+@pytest.fixture(scope="module")
+def negation(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("negation")
+    path = save(f"g (float[{SIZE}] x) => (float[{SIZE}] y) {{ y = Neg(x) }}", folder)
+    return harness.compile(path, "cuda", folder / "out", arch="sm_80").artifact
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        "the_current_device_is_kept",
+        "dropped_results_are_reused_and_kept_ones_are_not",
+        "reuse_waits_for_the_consumer",
+        pytest.param("results_go_to_pytorch_and_back", marks=[pytest.mark.gpu, needs_pytorch]),
+    ],
+)
+def test_in_its_own_process(negation, program):
+    command = [sys.executable, "-m", "tests.runtime.gpu_programs", program, negation]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
