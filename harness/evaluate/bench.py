@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from harness.artifact import Artifact
-from harness.errors import CheckError, HarnessError, InputError, MachineError
+from harness.errors import CheckError, InputError, MachineError
 from harness.evaluate.kernel_times import time_kernels
 from harness.evaluate.peers import can_only_use_the_cpu, open_peers
 from harness.evaluate.reference import Reference
@@ -59,11 +59,19 @@ def bench(
                 if peer.name not in peers and not (outcome := check(peer, artifact)).passed:
                     result.warnings.append(f"{peer.name} is out of tolerance: {_fault(outcome)}.")
                 peers.setdefault(peer.name, peer)
-            except HarnessError as error:
+            except Exception as error:  # Each library fails in its own way.
                 result.skipped.append(Skipped(peer.name, str(error)))
     if gpu and can_only_use_the_cpu():
         result.warnings.append(f"ONNX Runtime can only use the CPU here. Run: {SWAP_ONNXRUNTIME}")
-    result.timings = time_runners([(runner, feeds) for runner in (*ours, *peers.values())], seconds)
+
+    def skip_peer(runner: Runner, error: Exception) -> None:
+        if runner in ours:
+            raise error
+        result.skipped.append(Skipped(runner.name, f"it failed while being timed: {error}"))
+
+    runners = [*ours, *peers.values()]
+    result.warnings += [warning for runner in runners for warning in runner.warnings]
+    result.timings = time_runners([(runner, feeds) for runner in runners], seconds, skip_peer)
     conclude(result, len(ours))
     for path, session in sessions.items():
         if per_kernel and session.artifact.manifest.cpu:

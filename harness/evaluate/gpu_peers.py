@@ -1,12 +1,16 @@
 """Peers on a GPU, from a static model's bytes. Each needs only its own library, and not ONNX."""
 
 import importlib.util
+import sys
 import time
 from collections.abc import Callable
+from contextlib import redirect_stdout
 from functools import partial
 from typing import Any
 
-from harness.artifact import Manifest, TensorSpec
+import numpy as np
+
+from harness.artifact import DYNAMIC, Manifest, TensorSpec
 from harness.errors import MachineError
 from harness.evaluate.results import Skipped
 from harness.evaluate.runner import Runner
@@ -19,10 +23,11 @@ from harness.runtime.gpu import enqueue
 from harness.runtime.replay import Replay
 from harness.trt.build import build_engine
 from harness.trt.engine import Engine, load_engine
-from harness.trt.library import find_tensorrt
+from harness.trt.library import STANDARD, find_tensorrt, installed_flavours
 
 CUDA_PROVIDER, _TENSORRT_PROVIDER = "CUDAExecutionProvider", "TensorrtExecutionProvider"
 Opener = Callable[[str], Runner]
+_RUNS_TO_CAPTURE = 3  # ONNX Runtime makes up to two plain runs first.
 
 
 def gpu_openers(model: Callable[[], bytes], manifest: Manifest) -> dict[str, Opener]:
@@ -55,24 +60,41 @@ def _provider(provider: str, model: Callable[[], bytes], manifest: Manifest, nam
 
     if provider not in onnxruntime.get_available_providers():
         raise MachineError(f"this ONNX Runtime has no {provider}. Run: {SWAP_ONNXRUNTIME}")
-    onnxruntime.preload_dlls()
-    providers: list[Any] = [(CUDA_PROVIDER, {"use_tf32": "0"})]
-    if provider == _TENSORRT_PROVIDER:
-        settings = {
-            "trt_fp16_enable": manifest.precision == "fp16",
-            "trt_timing_cache_enable": True,
-            "trt_timing_cache_path": str(cache_folder("onnxruntime")),
-        }
-        providers.insert(0, (provider, settings))
-    session = onnxruntime.InferenceSession(model(), providers=providers, enable_fallback=0)
-    require_active(session, provider)
-    last: dict[str, Feeds] = {}
+    with redirect_stdout(sys.stderr):  # It prints what it misses, which would spoil --json.
+        onnxruntime.preload_dlls()
+    if provider == _TENSORRT_PROVIDER and STANDARD in installed_flavours():
+        importlib.import_module(STANDARD)  # The provider finds pip's libnvinfer only once loaded.
 
-    def run(feeds: Feeds) -> list[Any]:
-        last["feeds"] = feeds
-        return session.run(None, feeds)
+    def open_runner(obstacle: str | None) -> Runner:
+        providers = _provider_options(provider, manifest.precision, with_graph=obstacle is None)
+        session = onnxruntime.InferenceSession(model(), providers=providers, enable_fallback=0)
+        require_active(session, provider)
+        return bound_runner(name, session, manifest, "cuda", obstacle)
 
-    return Runner(name, run, _bound_timer(session, last, "cuda"))
+    if any(DYNAMIC in spec.shape for spec in manifest.outputs):
+        return open_runner("the shapes of its outputs depend on the data.")
+    try:
+        runner = open_runner(None)
+        zeros = {spec.name: np.zeros(spec.shape, spec.dtype) for spec in manifest.inputs}
+        for _ in range(_RUNS_TO_CAPTURE):
+            runner.run(zeros)
+    except MachineError:
+        raise
+    except Exception as error:  # It refuses a graph with control flow, or with nodes on the CPU.
+        return open_runner(str(error))
+    return runner
+
+
+def _provider_options(provider: str, precision: str, with_graph: bool) -> list[Any]:
+    if provider == CUDA_PROVIDER:
+        return [(provider, {"use_tf32": "0", "enable_cuda_graph": str(int(with_graph))})]
+    options = {
+        "trt_fp16_enable": precision == "fp16",
+        "trt_cuda_graph_enable": with_graph,
+        "trt_timing_cache_enable": True,
+        "trt_timing_cache_path": str(cache_folder("onnxruntime")),
+    }
+    return [(provider, options), (CUDA_PROVIDER, {"use_tf32": "0"})]
 
 
 def require_active(session: Any, provider: str) -> None:
@@ -84,25 +106,39 @@ def require_active(session: Any, provider: str) -> None:
         )
 
 
-def _bound_timer(session: Any, last: dict[str, Feeds], device: str) -> Callable[[], float]:
-    """Wall time with the inputs and outputs left on the device."""
-    import onnxruntime
+def bound_runner(
+    name: str, session: Any, manifest: Manifest, device: str, obstacle: str | None
+) -> Runner:
+    """ONNX Runtime on fixed device buffers, which its CUDA graph needs. The timer is wall time."""
+    from onnxruntime import OrtValue
 
-    binding, resident = session.io_binding(), list[Any]()
+    def buffer(spec: TensorSpec) -> Any:
+        return OrtValue.ortvalue_from_shape_and_type(spec.shape, np.dtype(spec.dtype), device)
+
+    binding, inputs = session.io_binding(), {spec.name: buffer(spec) for spec in manifest.inputs}
+    for key, value in inputs.items():
+        binding.bind_ortvalue_input(key, value)
+    for spec in manifest.outputs:
+        if DYNAMIC in spec.shape:
+            binding.bind_output(spec.name, device)
+        else:
+            binding.bind_ortvalue_output(spec.name, buffer(spec))
 
     def timer() -> float:
-        if not resident:
-            for name, array in last["feeds"].items():
-                resident.append(onnxruntime.OrtValue.ortvalue_from_numpy(array, device))
-                binding.bind_ortvalue_input(name, resident[-1])
-            for output in session.get_outputs():
-                binding.bind_output(output.name, device)
         start = time.perf_counter()
-        session.run_with_iobinding(binding)
-        binding.synchronize_outputs()
+        session.run_with_iobinding(binding)  # It waits for its stream.
         return (time.perf_counter() - start) * 1e3
 
-    return timer
+    def run(feeds: Feeds) -> list[np.ndarray]:
+        for key, value in inputs.items():
+            value.update_inplace(np.asarray(feeds[key], order="C"))
+        for spec in manifest.outputs:
+            if DYNAMIC in spec.shape:  # Or it would insist on the last call's shape.
+                binding.bind_output(spec.name, device)
+        session.run_with_iobinding(binding)
+        return list(binding.copy_outputs_to_cpu())
+
+    return Runner(name, run, timer, obstacle)
 
 
 def _tensorrt_alone(model: Callable[[], bytes], manifest: Manifest, name: str) -> Runner:
@@ -130,4 +166,5 @@ def engine_runner(
         name,
         lambda feeds: replay.run(ordered_inputs(inputs, feeds), everything, on_device=False),
         replay.gpu_milliseconds,
+        replay.capture_obstacle,
     )

@@ -20,7 +20,7 @@ def time_kernels(session: Session, feeds: Feeds, seconds: float) -> KernelTimes:
     """Each is timed within whole calls, and so with the cache as it really finds it."""
     executor, manifest = session.executor, session.artifact.manifest
     assert isinstance(executor, CpuExecutor) and manifest.cpu is not None
-    described = json.loads((session.artifact.folder / manifest.cpu.kernels).read_bytes())
+    described = json.loads(session.artifact.read(manifest.cpu.kernels))
     calls: list[dict[str, float]] = []
     peaks, end = [], time.perf_counter() + seconds
     while len(calls) < _LEAST_CALLS or time.perf_counter() < end:

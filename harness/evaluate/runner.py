@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -12,11 +13,15 @@ from harness.runtime.session import Session
 
 @dataclass(frozen=True)
 class Runner:
-    """`run` goes from host arrays to host arrays. `gpu_milliseconds` repeats the last run."""
+    """`run` goes from host arrays to host arrays. `gpu_milliseconds` repeats the last run.
+
+    `capture_obstacle` says why a runner on a GPU has no CUDA graph.
+    """
 
     name: str
     run: Callable[[Feeds], list[np.ndarray]]
     gpu_milliseconds: Callable[[], float] | None = None
+    capture_obstacle: str | None = None
 
     @classmethod
     def of(cls, name: str, session: Session) -> "Runner":
@@ -24,5 +29,14 @@ class Runner:
             assert isinstance(session.executor, Replay)
             return session.executor.gpu_milliseconds()
 
-        is_on_gpu = isinstance(session.executor, Replay)
-        return cls(name, lambda feeds: session.run(None, feeds), timer if is_on_gpu else None)
+        run = partial(session.run, None)
+        if isinstance(session.executor, Replay):
+            return cls(name, run, timer, session.executor.capture_obstacle)
+        return cls(name, run)
+
+    @property
+    def warnings(self) -> list[str]:
+        """What makes its times unlike the others'."""
+        if self.capture_obstacle is None:
+            return []
+        return [f"{self.name} is timed without a CUDA graph: {self.capture_obstacle}"]

@@ -52,23 +52,40 @@ class Timing:
     gpu: Latency | None
 
 
-def time_runners(runners: Sequence[tuple[Runner, Feeds]], seconds: float) -> list[Timing]:
-    """Each runner gets `seconds` in all for each of its measures."""
+def time_runners(
+    runners: Sequence[tuple[Runner, Feeds]],
+    seconds: float,
+    on_failure: Callable[[Runner, Exception], None] | None = None,
+) -> list[Timing]:
+    """Each runner gets `seconds` in all for each of its measures.
+
+    One that raises is passed to `on_failure`, if that is given, and the rest go on without it.
+    """
     count = max(_LEAST_ROUNDS, min(round(seconds / _ROUND_SECONDS), _MOST_ROUNDS))
     whole: list[list[list[float]]] = [[] for _ in runners]
     on_gpu: list[list[list[float]]] = [[] for _ in runners]
+    working = list(range(len(runners)))
     for round_ in range(count):
         log.info("Timing round %d of %d", round_ + 1, count)
-        for index, (runner, feeds) in list(enumerate(runners))[:: -1 if round_ % 2 else 1]:
+        for index in working[:: -1 if round_ % 2 else 1]:
+            runner, feeds = runners[index]
             call = _stopwatch(runner, feeds)
             time.sleep(_PAUSE_SECONDS)
-            _repeat(call, _WARM_UP_SECONDS / (_LEAST_ROUNDS if round_ else 1), 1)
-            whole[index].append(_repeat(call, seconds / count, _LEAST_CALLS_A_ROUND))
-            if timer := runner.gpu_milliseconds:
-                on_gpu[index].append(_repeat(timer, seconds / count, _LEAST_CALLS_A_ROUND))
+            try:
+                _repeat(call, _WARM_UP_SECONDS / (_LEAST_ROUNDS if round_ else 1), 1)
+                whole[index].append(_repeat(call, seconds / count, _LEAST_CALLS_A_ROUND))
+                if timer := runner.gpu_milliseconds:
+                    on_gpu[index].append(_repeat(timer, seconds / count, _LEAST_CALLS_A_ROUND))
+            except Exception as error:
+                if on_failure is None:
+                    raise
+                on_failure(runner, error)
+                working.remove(index)
     return [
-        Timing(runner.name, Latency.of(times), Latency.of(gpu) if gpu else None)
-        for (runner, _), times, gpu in zip(runners, whole, on_gpu, strict=True)
+        Timing(
+            runners[n][0].name, Latency.of(whole[n]), Latency.of(on_gpu[n]) if on_gpu[n] else None
+        )
+        for n in working
     ]
 
 

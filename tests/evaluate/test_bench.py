@@ -1,5 +1,7 @@
-import numpy as np
+import itertools
+
 import onnx
+import onnxruntime
 import pytest
 
 import harness
@@ -9,7 +11,7 @@ from harness.evaluate import bench, gpu_peers, peers, timing
 from harness.evaluate.reference import Reference
 from harness.evaluate.runner import Runner
 from harness.machine import Gpu
-from tests.support import save
+from tests.support import assert_close, expected, random_feeds, save
 
 
 def test_rounds_alternate_and_gpu_time_is_kept_apart():
@@ -63,7 +65,7 @@ def test_on_a_gpu_a_cpu_only_onnxruntime_is_warned_of(cpu_artifact, monkeypatch)
         monkeypatch.setattr(module, "find_gpu", lambda: Gpu("mock", 89, 13))
     result = bench.bench([cpu_artifact], seconds=0.01)
     assert any("can only use the CPU" in warning for warning in result.warnings)
-    assert any("pip install onnxruntime-gpu" in skipped.reason for skipped in result.skipped)
+    assert any("onnxruntime-gpu[cuda,cudnn]" in skipped.reason for skipped in result.skipped)
 
 
 def test_gpu_peers_get_the_graph_that_was_compiled(tmp_path):
@@ -83,7 +85,63 @@ def test_a_provider_that_fell_back_is_caught(cpu_artifact):
         gpu_peers.require_active(session, "CUDAExecutionProvider")
 
 
-def test_the_timer_for_providers_runs_the_bound_inputs(cpu_artifact):
-    session = Reference.of(Artifact.open(cpu_artifact)).open()
-    last = {"feeds": {"x": np.zeros((1, 3, 8, 8), np.float32)}}
-    assert gpu_peers._bound_timer(session, last, "cpu")() > 0
+def test_a_provider_on_fixed_buffers_follows_its_inputs(cpu_artifact, small_model):
+    manifest = Artifact.open(cpu_artifact).manifest
+    session = onnxruntime.InferenceSession(small_model)
+    runner = gpu_peers.bound_runner("bound", session, manifest, "cpu", None)
+    samples = [random_feeds(manifest.inputs, seed) for seed in range(2)]
+    for feeds, results in zip(samples, list(map(runner.run, samples)), strict=True):
+        assert_close(results, expected(small_model, feeds))
+    assert runner.gpu_milliseconds() > 0
+
+
+@pytest.mark.parametrize("refuses_graph", [False, True])
+@pytest.mark.parametrize("name", ["ONNX Runtime CUDA", "ONNX Runtime TensorRT"])
+def test_a_provider_gets_a_cuda_graph_or_says_why_not(
+    cpu_artifact, small_model, monkeypatch, capsys, name, refuses_graph
+):
+    """The CPU provider stands in, as no GPU provider can start here."""
+    real, bind, asked = onnxruntime.InferenceSession, gpu_peers.bound_runner, []
+    wanted = "CUDAExecutionProvider", "TensorrtExecutionProvider"
+
+    def session(model, providers, **_):
+        options = providers[0][1]
+        asked.append(
+            options.get("enable_cuda_graph") == "1" or options.get("trt_cuda_graph_enable")
+        )
+        if asked[-1] and refuses_graph:
+            raise RuntimeError("a node is on the CPU")
+        return real(model)
+
+    monkeypatch.setattr(onnxruntime, "InferenceSession", session)
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: wanted)
+    monkeypatch.setattr(onnxruntime, "preload_dlls", lambda: print("Failed to load cuDNN"))
+    monkeypatch.setattr(gpu_peers, "find_gpu", lambda: Gpu("mock", 89, 13))
+    monkeypatch.setattr(gpu_peers, "require_active", lambda *_: None)
+    monkeypatch.setattr(
+        gpu_peers, "bound_runner", lambda n, s, m, _, why: bind(n, s, m, "cpu", why)
+    )
+    manifest = Artifact.open(cpu_artifact).manifest
+    runner = gpu_peers.gpu_openers(small_model.read_bytes, manifest)[name](name)
+    assert list(map(bool, asked)) == [True, False][: 1 + refuses_graph]
+    warning = f"{name} is timed without a CUDA graph: a node is on the CPU"
+    assert runner.warnings == [warning] * refuses_graph
+    assert capsys.readouterr().out == ""
+
+
+@pytest.mark.parametrize("good_calls", [0, 3])
+def test_a_failing_peer_loses_no_other_timing(cpu_artifact, monkeypatch, good_calls):
+    def with_a_failing_one(*arguments):
+        working, calls = peers.open_peers(*arguments)[0], itertools.count()
+
+        def run(feeds):
+            if next(calls) >= good_calls:
+                raise RuntimeError("out of memory")
+            return working.run(feeds)
+
+        return [Runner("failing", run), working]
+
+    monkeypatch.setattr(bench, "open_peers", with_a_failing_one)
+    result = bench.bench([cpu_artifact], seconds=0.01)
+    assert [ratio.peer for ratio in result.ratios] == ["ONNX Runtime CPU"]
+    assert [(s.name, "out of memory" in s.reason) for s in result.skipped] == [("failing", True)]
