@@ -15,7 +15,7 @@ from harness.machine import (
     physical_cores,
     require_pinned_tvm,
 )
-from harness.trt.library import find_tensorrt
+from harness.trt.library import find_tensorrt, require_listed
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,7 @@ def diagnose() -> Diagnosis:
         "GPU": _gpu,
     }
     if find_gpu():
+        probes["TensorRT on this GPU"] = _tensorrt_on_gpu
         probes["GPU peers"] = _gpu_peers
     parts = [_probed(name, probe) for name, probe in probes.items()]
 
@@ -64,7 +65,7 @@ def diagnose() -> Diagnosis:
     base = "TVM", "C++ compiler", "ONNX Runtime"
     cuda, on_gpu = has(*base, "CUDA"), has("TVM", "CUDA", "GPU")
     targets = [
-        Ability("trt", cuda and has("TensorRT"), on_gpu and has("TensorRT"), cuda),
+        Ability("trt", cuda and has("TensorRT"), on_gpu and has("TensorRT on this GPU"), cuda),
         Ability("cuda", cuda, on_gpu, cuda),
         Ability("cpu", has(*base), has("TVM"), None),
     ]
@@ -94,6 +95,11 @@ def _onnxruntime() -> str:
             f"Run: {SWAP_ONNXRUNTIME}"
         )
     return found[0]
+
+
+def _tensorrt_on_gpu() -> str:
+    require_listed(tensorrt := find_tensorrt(), find_gpu())
+    return str(tensorrt)
 
 
 def _gpu_peers() -> str:

@@ -5,6 +5,7 @@ import functools
 import importlib.metadata
 import importlib.util
 import os
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,7 +13,9 @@ from harness.errors import InputError, MachineError
 from harness.journal import log
 
 PINNED = {"apache-tvm": "0.27.0.post1", "apache-tvm-ffi": "0.1.14.post1"}
-SWAP_ONNXRUNTIME = "pip uninstall -y onnxruntime onnxruntime-gpu && pip install onnxruntime-gpu"
+SWAP_ONNXRUNTIME = (
+    "pip uninstall -y onnxruntime onnxruntime-gpu && pip install 'onnxruntime-gpu[cuda,cudnn]'"
+)
 _ATTRIBUTE_MAJOR, _ATTRIBUTE_MINOR = 75, 76
 
 
@@ -45,6 +48,11 @@ def find_gpu(index: int = 0) -> Gpu | None:
     return Gpu(name.value.decode(), major.value * 10 + minor.value, version.value // 1000)
 
 
+def is_jetson() -> bool:
+    """The test that NVIDIA's own installers make, and that pyproject.toml repeats."""
+    return "tegra" in os.uname().release
+
+
 def installed_version(distribution: str) -> str | None:
     try:
         return importlib.metadata.version(distribution)
@@ -71,15 +79,41 @@ def require_pinned_tvm() -> None:
 
 
 def cache_folder(purpose: str) -> Path:
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "harness", purpose)
+    """Where the user's cache cannot be written, a folder that lasts as long as this process."""
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise MachineError(
-            f"Cannot create the cache {folder}: {error.strerror}. "
-            "Set XDG_CACHE_HOME to a folder that can be written."
-        ) from error
+        return _writable(user_cache() / purpose)
+    except (OSError, RuntimeError):  # RuntimeError: the user has no home.
+        temporary = _temporary_cache(os.environ.get("XDG_CACHE_HOME"))
+        return _writable(Path(temporary.name, "harness", purpose))
+
+
+def scratch_folder() -> Path | None:
+    """Where temporary files go. The system's own folder is often small, or forbids running code."""
+    try:
+        return _writable(user_cache() / "scratch")
+    except (OSError, RuntimeError):
+        return None
+
+
+def user_cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "harness")
+
+
+def _writable(folder: Path) -> Path:
+    folder.mkdir(parents=True, exist_ok=True)
+    if not os.access(folder, os.W_OK):
+        raise PermissionError(folder)
     return folder
+
+
+@functools.cache
+def _temporary_cache(setting: str | None) -> tempfile.TemporaryDirectory[str]:
+    log.warning(
+        "The cache in %s cannot be written, so nothing is kept for later runs. "
+        "Set XDG_CACHE_HOME to a folder that can be.",
+        setting or "~/.cache",
+    )
+    return tempfile.TemporaryDirectory(prefix="harness-")
 
 
 def allowed_cpus() -> list[int]:

@@ -1,3 +1,5 @@
+import pytest
+
 from harness import doctor
 from harness.machine import Gpu
 
@@ -26,3 +28,11 @@ def test_each_lack_comes_with_its_mend_and_its_cost(monkeypatch):
     assert "pip install 'relax-harness[cuda]'" in part("CUDA").detail
     assert "driver 580" in part("GPU").detail
     assert [target.build for target in doctor.diagnose().targets] == [False, False, True]
+
+
+@pytest.mark.parametrize(("capability", "runs"), [(89, True), (90, False), (87, False)])
+def test_tensorrt_rtx_runs_only_on_the_gpus_that_it_lists(monkeypatch, capability, runs):
+    monkeypatch.setenv("HARNESS_TENSORRT", "tensorrt_rtx")
+    monkeypatch.setattr(doctor, "find_gpu", lambda: Gpu("mock", capability, 13))
+    assert [target.run for target in doctor.diagnose().targets] == [runs, True, True]
+    assert ("needs standard TensorRT" in part("TensorRT on this GPU").detail) != runs

@@ -1,15 +1,12 @@
 """Building an engine. The network is strongly typed: precision is whatever the graph says."""
 
-import hashlib
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from harness.artifact import TensorSpec
 from harness.errors import InputError, MachineError
-from harness.machine import cache_folder, find_gpu
-from harness.staging import staged_file
+from harness.trt.cache import CacheEntry
 from harness.trt.library import TensorRt, numpy_type
 
 _MACHINE_FAULTS = ("out of memory", "outofmemory", "cuda initialization", "cuda driver")
@@ -46,7 +43,8 @@ def build_engine(
             raise RefusedError(" ".join(failure.desc().split()), failure.node_name() or None)
         _require_interface(network, interface)
         config = _configure(tensorrt, builder, capability)
-        timings = None if tensorrt.is_rtx else _attach_timing_cache(tensorrt, config)
+        entry = CacheEntry(tensorrt, b"", "timings")
+        timings = None if tensorrt.is_rtx else _attach_timing_cache(config, entry.read())
         plan = builder.build_serialized_network(network, config)
         if plan is None:
             reason = " ".join(errors[0].split()) if errors else "it gives no reason"
@@ -54,7 +52,7 @@ def build_engine(
                 raise MachineError(f"{tensorrt} cannot build here: {reason}")
             raise RefusedError(reason)
         if timings is not None:
-            keep_cache(_timing_cache_file(tensorrt), timings.serialize())
+            entry.write(bytes(timings.serialize()))
         return bytes(plan)
 
 
@@ -80,27 +78,9 @@ def _configure(tensorrt: TensorRt, builder: Any, capability: int | None) -> Any:
     return config
 
 
-def _attach_timing_cache(tensorrt: TensorRt, config: Any) -> Any:
-    file = _timing_cache_file(tensorrt)
-    for stored in (file.read_bytes() if file.exists() else b"", b""):
-        cache = config.create_timing_cache(stored)
+def _attach_timing_cache(config: Any, stored: bytes) -> Any:
+    for content in (stored, b""):
+        cache = config.create_timing_cache(content)
         if cache is not None and config.set_timing_cache(cache, ignore_mismatch=False):
             return cache
     return None
-
-
-def _timing_cache_file(tensorrt: TensorRt) -> Path:
-    return cache_file(tensorrt, b"", "timings")
-
-
-def cache_file(tensorrt: TensorRt, model: bytes, kind: str, device: int = 0) -> Path:
-    """Named after all that makes its content stale, so that a stale one is never opened."""
-    key = hashlib.sha256(model)
-    key.update(f"{tensorrt} {find_gpu(device)}".encode())
-    return cache_folder("tensorrt") / f"{key.hexdigest()[:32]}.{kind}"
-
-
-def keep_cache(file: Path, content: Any) -> None:
-    """A cache that cannot be written only costs time."""
-    with suppress(InputError, MachineError), staged_file(file) as staging:
-        staging.write_bytes(bytes(content))

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-from harness.artifact import Artifact, RegionSpec, TensorSpec, sha256
+from harness.artifact import Artifact, RegionSpec, TensorSpec
 from harness.errors import InputError, MachineError
 from harness.journal import log
 from harness.machine import find_gpu
-from harness.trt.build import build_engine, cache_file, keep_cache
-from harness.trt.library import TensorRt, find_tensorrt, numpy_type
+from harness.trt.build import build_engine
+from harness.trt.cache import CacheEntry
+from harness.trt.library import TensorRt, find_tensorrt, numpy_type, require_listed
 
 
 class Engine:
@@ -32,37 +33,49 @@ class Engine:
 def open_region(artifact: Artifact, region: RegionSpec, device: int) -> Engine:
     """The artifact's own engine where it suits this machine; otherwise one built here, once."""
     built_with = artifact.manifest.versions
-    tensorrt = find_tensorrt(next((name for name in built_with if "tensorrt" in name), None))
+    preferred = next((name for name in built_with if "tensorrt" in name), None)
+    tensorrt = find_tensorrt(preferred, device)
+    try:
+        return _open_or_build(tensorrt, artifact, region, device)
+    except (InputError, MachineError):
+        require_listed(tensorrt, find_gpu(device))  # If it fails, that is the cause.
+        raise
+
+
+def _open_or_build(
+    tensorrt: TensorRt, artifact: Artifact, region: RegionSpec, device: int
+) -> Engine:
     interface = [*region.inputs, *region.outputs]
     obstacle = _obstacle(artifact, region, tensorrt)
     if obstacle is None:
         try:
-            plan = (artifact.folder / str(region.engine)).read_bytes()
+            plan = artifact.read(str(region.engine))
             return load_engine(tensorrt, plan, interface, device)
         except InputError as error:
             obstacle = str(error)
-    model = artifact.folder / region.onnx
-    hashes = "".join(sha256(artifact.folder / name) for name in region.files)
-    cached = cache_file(tensorrt, hashes.encode(), "plan", device)
-    if cached.exists():
+    hashes = "".join(map(artifact.sha256, region.files))
+    cached = CacheEntry(tensorrt, hashes.encode(), "plan", device)
+    if plan := cached.read():
         try:
-            return load_engine(tensorrt, cached.read_bytes(), interface, device)
+            return load_engine(tensorrt, plan, interface, device)
         except InputError as error:
             obstacle = str(error)
     log.warning("Building the engine of %s, which can take minutes: %s", region.onnx, obstacle)
     gpu = find_gpu(device)
-    plan = build_engine(tensorrt, model, interface, gpu.capability if gpu else None)
-    keep_cache(cached, plan)
+    with artifact.private_copy(region.files) as folder:
+        model = folder / region.onnx
+        plan = build_engine(tensorrt, model, interface, gpu.capability if gpu else None)
+    cached.write(plan)
     return load_engine(tensorrt, plan, interface, device)
 
 
 def _obstacle(artifact: Artifact, region: RegionSpec, tensorrt: TensorRt) -> str | None:
-    if region.engine is None or not (artifact.folder / region.engine).is_file():
+    if region.engine is None or not artifact.holds(region.engine):
         return "the artifact holds none."
     if artifact.manifest.versions.get(tensorrt.flavour) != tensorrt.version:
         return f"the artifact's own was not built by {tensorrt}."
     recorded = artifact.build_record.get("engines", {}).get(region.engine)
-    if recorded != sha256(artifact.folder / region.engine):
+    if recorded != artifact.sha256(region.engine):
         return "the artifact's own does not match the hash in its build record."
     return None
 
@@ -95,11 +108,11 @@ def _context_with_kernel_cache(
     tensorrt: TensorRt, engine: Any, plan: bytes, device: int
 ) -> tuple[Any, list[Any]]:
     """TensorRT-RTX compiles its kernels when a context is made."""
-    file, config = cache_file(tensorrt, plan, "kernels", device), engine.create_runtime_config()
+    entry, config = CacheEntry(tensorrt, plan, "kernels", device), engine.create_runtime_config()
     kernels = config.create_runtime_cache()
-    is_warm = file.exists() and kernels.deserialize(file.read_bytes())
+    is_warm = (stored := entry.read()) and kernels.deserialize(stored)
     config.set_runtime_cache(kernels)
     context = engine.create_execution_context(config)
     if context is not None and not is_warm:
-        keep_cache(file, kernels.serialize())
+        entry.write(bytes(kernels.serialize()))
     return context, [config, kernels]

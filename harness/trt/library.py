@@ -11,11 +11,10 @@ from typing import Any
 
 from harness.errors import MachineError
 from harness.journal import log
-from harness.machine import find_gpu
+from harness.machine import Gpu, find_gpu, is_jetson
 from harness.options import require_choice
 
 STANDARD, RTX = "tensorrt", "tensorrt_rtx"
-INSTALL = "pip install 'relax-harness[rtx]' (or [tensorrt], for data-centre GPUs and Jetson)"
 _OLDEST_STANDARD = 10
 _NUMPY_TYPES = {"FLOAT": "float32", "HALF": "float16"}
 
@@ -67,17 +66,39 @@ def installed_flavours() -> list[str]:
     return [flavour for flavour in (STANDARD, RTX) if importlib.util.find_spec(flavour)]
 
 
-def find_tensorrt(preferred: str | None = None) -> TensorRt:
-    """With both installed: HARNESS_TENSORRT, else `preferred`, else one that can build here."""
+def install_advice(flavour: str | None = None) -> str:
+    if is_jetson():
+        return (
+            "JetPack provides TensorRT. Run: apt install python3-libnvinfer, and make the "
+            "environment with `python3 -m venv --system-site-packages`."
+        )
+    if flavour is None:
+        return "Run: pip install 'relax-harness[rtx]' (or [tensorrt], for data-centre GPUs)"
+    return f"Run: pip install 'relax-harness[{'rtx' if flavour == RTX else 'tensorrt'}]'"
+
+
+def require_listed(tensorrt: TensorRt, gpu: Gpu | None) -> None:
+    if gpu and not tensorrt.lists(gpu.capability):
+        raise MachineError(
+            f"{tensorrt} does not support {gpu.name} ({gpu.arch}), which needs standard TensorRT. "
+            + install_advice(STANDARD)
+        )
+
+
+def find_tensorrt(preferred: str | None = None, device: int = 0) -> TensorRt:
+    """With both installed: HARNESS_TENSORRT, else one that lists the GPU, else `preferred`, else
+    one that can build here."""
     installed = installed_flavours()
     if chosen := os.environ.get("HARNESS_TENSORRT"):
         require_choice("HARNESS_TENSORRT", chosen, (STANDARD, RTX))
         installed = [flavour for flavour in installed if flavour == chosen]
     if not installed:
-        raise MachineError(f"{chosen or 'TensorRT'} is not installed. Run: {INSTALL}")
-    if preferred in installed:
-        return _open(preferred)
-    return _open(installed[0 if find_gpu() else -1])
+        raise MachineError(f"{chosen or 'TensorRT'} is not installed. {install_advice(chosen)}")
+    gpu = find_gpu(device)
+    first = _open(preferred if preferred in installed else installed[0 if gpu else -1])
+    if gpu and not first.lists(gpu.capability) and STANDARD in installed:
+        return _open(STANDARD)
+    return first
 
 
 @functools.cache
@@ -85,9 +106,12 @@ def _open(flavour: str) -> TensorRt:
     try:
         api = importlib.import_module(flavour)
     except (ImportError, OSError) as error:
-        raise MachineError(f"{flavour} does not load: {error}. Run: {INSTALL}") from error
+        raise MachineError(
+            f"{flavour} does not load: {error}. {install_advice(flavour)}"
+        ) from error
     if flavour == STANDARD and int(api.__version__.split(".")[0]) < _OLDEST_STANDARD:
         raise MachineError(
-            f"TensorRT {_OLDEST_STANDARD} or later is needed, not {api.__version__}. Run: {INSTALL}"
+            f"TensorRT {_OLDEST_STANDARD} or later is needed, not {api.__version__}. "
+            + install_advice(flavour)
         )
     return TensorRt(flavour, api)

@@ -2,19 +2,21 @@
 
 import json
 import shutil
+import tomllib
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from packaging.requirements import Requirement
 
 import harness
 from harness import MachineError
 from harness.artifact import Artifact, TensorSpec
 from harness.compiler import build as compiler
-from harness.machine import find_gpu
-from harness.trt import build, engine
-from harness.trt.library import STANDARD, TensorRt, find_tensorrt
-from tests.support import check_build, parse
+from harness.machine import Gpu, find_gpu
+from harness.trt import build, engine, library
+from harness.trt.library import RTX, STANDARD, TensorRt, find_tensorrt
+from tests.support import ROOT, check_build, parse
 
 
 def test_tf32_is_off_and_the_engine_can_be_captured():
@@ -118,3 +120,36 @@ def test_an_unfit_engine_is_built_again_once_and_never_silently(deployed, caplog
     first, second = deployed.runtime.opened
     assert first == second and len(first) > 1000
     assert ["Building the engine" in record.message for record in caplog.records] == [True]
+
+
+@pytest.mark.parametrize(("capability", "chosen"), [(89, RTX), (90, STANDARD), (87, STANDARD)])
+def test_loading_takes_a_flavour_that_lists_the_gpu(monkeypatch, capability, chosen):
+    standard = TensorRt(STANDARD, SimpleNamespace(__version__="10.13.0", ILogger=object))
+    flavours = {STANDARD: standard, RTX: find_tensorrt(RTX)}
+    monkeypatch.setattr(library, "installed_flavours", lambda: list(flavours))
+    monkeypatch.setattr(library, "_open", flavours.get)
+    monkeypatch.setattr(library, "find_gpu", lambda index: Gpu("mock", capability, 13))
+    assert find_tensorrt(preferred=RTX).flavour == chosen
+    monkeypatch.setenv("HARNESS_TENSORRT", RTX)
+    assert find_tensorrt().flavour == RTX
+
+
+@pytest.mark.parametrize(
+    ("is_jetson", "advice"), [(False, r"relax-harness\[tensorrt\]"), (True, "JetPack provides")]
+)
+def test_a_failed_load_on_an_unlisted_gpu_names_the_cause(deployed, monkeypatch, is_jetson, advice):
+    deployed.runtime.deserialize_cuda_engine = lambda plan: None
+    monkeypatch.setattr(engine, "find_gpu", lambda index: Gpu("mock", 87, 13))
+    monkeypatch.setattr(library, "is_jetson", lambda: is_jetson)
+    with pytest.raises(MachineError, match=rf"does not support mock \(sm_87\).*{advice}"):
+        deployed.open()
+
+
+@pytest.mark.parametrize(("kernel", "is_needed"), [("6.8.12-tegra", False), ("6.8.0-nvidia", True)])
+def test_the_extra_leaves_tensorrt_to_jetpack(kernel, is_needed):
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
+        "optional-dependencies"
+    ]
+    (wanted,) = [r for r in map(Requirement, extras["tensorrt"]) if r.name == "tensorrt"]
+    machine = {"platform_machine": "aarch64", "platform_release": kernel}
+    assert wanted.marker.evaluate(machine) == is_needed
