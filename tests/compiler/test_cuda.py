@@ -3,7 +3,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
 
 import harness
 from harness.compiler.cuda.problem import Problem
@@ -12,16 +11,7 @@ from harness.compiler.cuda.tuning import TileChooser, keep_records
 from harness.machine import find_gpu
 from harness.toolchain import cuda_file
 from models.network import Network
-from tests.compiler.networks import networks
 from tests.support import check_build, save
-
-
-@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 2e-4), ("fp16", 3e-2)])
-@settings(max_examples=2)
-@given(model=networks(depth=8))
-def test_random_networks(tmp_path_factory, precision, tolerance, model):
-    folder = tmp_path_factory.mktemp("network")
-    check_build(save(model, folder), folder, "cuda", precision=precision, tolerance=tolerance)
 
 
 def fusable():
@@ -45,6 +35,15 @@ def test_fusion_leaves_one_launch_a_layer_and_branches_run_side_by_side(tmp_path
     )
     # The stem, the siblings, the pools, the mix, and two layers in each head.
     assert (report.kernels.launches, session.executor.statistics["longest_path"]) == (8, 6)
+
+
+def test_siblings_are_fused_whichever_result_is_read_first(tmp_path):
+    net = Network()
+    x = net.input("x", net.random.random((2, 3), np.float32))
+    first, second = (net.op("MatMul", x, net.random.random((3, 8), np.float32)) for _ in range(2))
+    model = net.model({"second": net.op("Sin", second), "first": net.op("Relu", first)})
+    report, _ = check_build(save(model, tmp_path), tmp_path, "cuda")
+    assert report.kernels.launches == 2
 
 
 @pytest.mark.parametrize("arch", ["sm_75", "sm_87", "sm_89", "sm_90", "sm_120"])

@@ -108,6 +108,8 @@ _FORMULAS: dict[str, Callable[[_Formula, Any], Any]] = {
     "tirx.tanh": _Formula.tanh,
     "tirx.erf": _Formula.erf,
 }
+# TVM's formulas for these repeat the operand, so a chain of them would grow exponentially.
+_FROM_LIBM = ("tirx.atanh", "tirx.tan", "tirx.tanh")
 
 
 def use_own_functions(module: IRModule) -> IRModule:
@@ -127,13 +129,22 @@ def _expanded(statement: Any) -> Any:
         if op.endswith(".if_then_else"):
             guards.append(call)
         if op not in _FORMULAS or call.ty.dtype.bits != 32:
-            return call
+            return _from_libm(call)
         formula = _Formula(call.ty.dtype.lanes, before)
         return _FORMULAS[op](formula, formula.let(call.args[0]))
 
     changed = tvm_ffi.structural_map(statement, (tvm.ir.Call, replace))
-    # A guarded operand may not be there to read.
-    return tirx.SeqStmt([*before, changed]) if before and not guards else statement
+    if before and guards:  # A guarded operand may not be there to read.
+        return tvm_ffi.structural_map(statement, (tvm.ir.Call, _from_libm))
+    return tirx.SeqStmt([*before, changed]) if before else changed
+
+
+def _from_libm(call: Any) -> Any:
+    op = getattr(call.op, "name", "")
+    if op not in _FROM_LIBM:
+        return call
+    name = op.removeprefix("tirx.") + ("f" if call.ty.dtype.bits == 32 else "")
+    return tirx.call_pure_extern(str(call.ty.dtype), name, *call.args)
 
 
 def _flattened(sequence: Any) -> Any:

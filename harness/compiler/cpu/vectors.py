@@ -7,6 +7,7 @@ from typing import Any
 from tvm import tirx
 from tvm.script.ir_builder import tirx as T
 
+from harness.compiler.lowering.arithmetic import maximum, minimum, opaque
 from harness.compiler.lowering.layers import CHANNEL_GROUP, Earlier, Layer, View
 from harness.compiler.lowering.tir import KernelWriter
 
@@ -71,7 +72,7 @@ class Vectors:
                 else self.splat(x)
                 for x in step.operands
             ]
-            result = self._apply(step.op, *operands)
+            result = self._apply(step.op, *map(opaque, operands))
             # TVM's analyser fails on a named vector of booleans.
             values.append(result if step.op in ("less", "greater") else T.bind(result))
         return values[-1]
@@ -87,7 +88,11 @@ class Vectors:
             case "astype":
                 return self.cast(self.cast(x, "float16"), "float32")
             case "relu":
-                return T.max(number(0), x)
+                return maximum(x, number(0), on_gpu=False)
+            case "maximum":
+                return maximum(x, others[0], on_gpu=False)
+            case "minimum":
+                return minimum(x, others[0], on_gpu=False)
             case "leakyrelu":
                 return tirx.Select(x < number(0), x * others[0], x)
             case "negative":
@@ -110,8 +115,6 @@ _DIRECT = {
     "exp": T.exp,
     "greater": tirx.GT,
     "less": tirx.LT,
-    "maximum": tirx.Max,
-    "minimum": tirx.Min,
     "multiply": tirx.Mul,
     "sigmoid": T.sigmoid,
     "sqrt": T.sqrt,

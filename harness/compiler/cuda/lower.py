@@ -1,10 +1,12 @@
 """From Relax operators to scheduled CUDA kernels."""
 
-from collections.abc import Sequence
+import ctypes
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any
 
 import tvm
+import tvm_ffi
 from tvm.ir import IRModule
 from tvm.script.ir_builder import tirx as T
 
@@ -12,6 +14,7 @@ from harness.compiler.cpu.target import baseline_cpu
 from harness.compiler.cuda.launches import plain_launch, problem_of, product_launches
 from harness.compiler.cuda.spelling import template
 from harness.compiler.cuda.tuning import TileChooser
+from harness.compiler.lowering.arithmetic import identity, maximum, minimum
 from harness.compiler.lowering.arrange import arrange
 from harness.compiler.lowering.fuse import fuse_layers
 from harness.compiler.lowering.generic import fuse_the_rest
@@ -62,6 +65,21 @@ class CudaLowering:
             pointers = [T.address_of(writer[tensor][0]) for tensor in writer.arguments]
             T.evaluate(T.call_extern("void", template("launch", launch.kernel), *pointers))
         return writer.kernel()
+
+
+def _register_reducer(combine: Callable[..., Any]) -> None:
+    """TVM shares a reduction among threads only if it knows the combiner and its identity."""
+    callbacks = [
+        tvm_ffi.convert(lambda a, b: [combine(a[0], b[0], on_gpu=True)]),
+        tvm_ffi.convert(lambda values: [identity(combine, str(values[0].ty.dtype))]),
+    ]
+    # They are never freed: TVM would do that after Python has shut down, and crash.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(callbacks))
+    tvm.get_global_func("s_tir.schedule.RegisterReducer")(1, *callbacks)
+
+
+_register_reducer(maximum)
+_register_reducer(minimum)
 
 
 def _schedule(nest: Nest) -> None:

@@ -33,7 +33,9 @@ def fuse_layers(module: IRModule, make_kernel: KernelMaker, find_teams: TeamFind
         readers = readers_in(bindings, read_later)
         groups = find_groups(bindings, readers)
         teams = find_teams(groups, readers)
-        by_result = {team.kept[0].result: team for team in teams}
+        order = {binding.var: index for index, binding in enumerate(bindings)}
+        # A team runs where the earliest of its results is defined, ahead of all their readers.
+        by_result = {min((g.result for g in t.kept), key=order.__getitem__): t for t in teams}
         absorbed = {binding.var for group in groups for binding in group.bindings}
         block = _Block(emitter, make_kernel, place_results(bindings, groups))
         for binding in emitter.each(bindings):

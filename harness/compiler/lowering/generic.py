@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,8 @@ from harness.compiler.dataflow import (
     substituted,
     tidy,
 )
+from harness.compiler.lowering.arithmetic import identity, maximum, minimum
+from harness.compiler.lowering.elementwise import elementwise_kernels
 from harness.compiler.lowering.norms import spelled_out
 from harness.compiler.lowering.operators import replacing
 from harness.compiler.lowering.scans import cumulative, top_k
@@ -55,7 +58,8 @@ def fuse_the_rest(module: IRModule, on_gpu: bool) -> IRModule:
         )
     ours = {"relax.gather_elements": _gather_elements, "relax.gather_nd": _gather_nd}
     ours["relax.take"] = _take
-    ours |= dict.fromkeys(("relax.max", "relax.min"), _extreme)
+    ours |= dict.fromkeys(("relax.max", "relax.min"), partial(_extreme, on_gpu=on_gpu))
+    ours |= elementwise_kernels(on_gpu)
     for step in (
         relax.transform.LegalizeOps(ours),
         relax.transform.AnnotateTIROpPattern(),
@@ -127,15 +131,14 @@ def _summed_in_float64(emitter: Emitter, call: Expr) -> Expr | None:
     return emitter.astype(total, "float32")
 
 
-def _extreme(builder: Any, call: Expr) -> Expr:
-    """TVM starts from the largest finite number, so its maximum of -inf is not -inf."""
-    is_max, dtype = op_name(call) == "relax.max", dtype_of(call)
-    limits = (-np.inf, np.inf) if "float" in dtype else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    start = tirx.const(limits[0 if is_max else 1], dtype)
-    reducer = te.comm_reducer(
-        lambda a, b: (tirx.Max if is_max else tirx.Min)(a, b), lambda _: start
-    )
-    return _reduction(builder, call, reducer, dtype, "extreme")
+def _extreme(builder: Any, call: Expr, on_gpu: bool) -> Expr:
+    """TVM's own drops NaN, and starts from a finite number, so its maximum of -inf is not -inf."""
+    combine, dtype = maximum if op_name(call) == "relax.max" else minimum, dtype_of(call)
+    # TVM has no shuffle for narrow integers. Its fallback races unless a warp runs in lockstep.
+    wide = "int32" if on_gpu and dtype in ("int8", "uint8", "int16", "uint16") else dtype
+    reducer = te.comm_reducer(lambda a, b: combine(a, b, on_gpu), lambda _: identity(combine, wide))
+    result = _reduction(builder, call, reducer, wide, "extreme")
+    return result if wide == dtype else R.astype(result, dtype)
 
 
 def _reduction(builder: Any, call: Expr, reducer: Any, dtype: str, name: str) -> Expr:

@@ -15,7 +15,7 @@ _LEAST_QUERIES = 16
 
 @dataclass(frozen=True)
 class Team:
-    """Only the results of the groups that are `kept` are stored. It runs in the first's place."""
+    """Only the results of the groups that are `kept` are stored."""
 
     groups: list[Group]
     kept: list[Group]

@@ -69,8 +69,10 @@ def replacing(
 
     def rewrite(bindings: list[Binding], read_later: set[Expr], emitter: Emitter) -> None:
         for binding in emitter.each(bindings):
-            rule = rules.get(static_op(binding.value) or "")
-            replacement = rule(emitter, binding.value) if rule else None
+            rule = rules.get(str(op_name(binding.value)).removeprefix("relax."))
+            replacement = (
+                rule(emitter, binding.value) if rule and static_op(binding.value) else None
+            )
             if replacement is None:
                 emitter.bindings.append(binding)
             else:

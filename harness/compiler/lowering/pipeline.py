@@ -9,6 +9,7 @@ from tvm import relax, s_tir, tirx
 from tvm.ir import IRModule
 from tvm.s_tir.pipeline import finalize_device_passes, finalize_host_passes
 
+from harness.compiler.lowering.arithmetic import remove_opaque_calls
 from harness.compiler.lowering.memory import plan_memory
 
 _NAME = "harness"
@@ -31,7 +32,11 @@ def generate_code(
             kernels = step(kernels)
         return kernels
 
-    tirx.register_tir_pipeline(_NAME, lambda: (lower, finalize_host_passes, finalize_device_passes))
+    def finalize(passes: Callable[[], Any]) -> Callable[[], Callable[[IRModule], IRModule]]:
+        return lambda: lambda kernels: remove_opaque_calls(passes()(kernels))
+
+    finalizers = finalize(finalize_host_passes), finalize(finalize_device_passes)
+    tirx.register_tir_pipeline(_NAME, lambda: (lower, *finalizers))
     with tvm.transform.PassContext(opt_level=3):
         planned = plan_memory(module, on_gpu)
         return relax.build(planned, target, relax_pipeline=None, tir_pipeline=_NAME)

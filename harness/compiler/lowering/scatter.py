@@ -4,17 +4,17 @@ Indices wrap around, so that no write leaves the tensor.
 """
 
 import math
+from functools import partial
 from typing import Any
 
 from tvm import relax, tirx
 from tvm.script.ir_builder import tirx as T
 
 from harness.compiler.dataflow import Emitter, Expr, shape_of
+from harness.compiler.lowering.arithmetic import maximum, minimum
 from harness.compiler.lowering.layout import Layout
 from harness.compiler.lowering.scans import call_kernel, each_line
 from harness.compiler.lowering.tir import KernelWriter, when
-
-_REDUCTIONS = {"add": tirx.Add, "mul": tirx.Mul, "max": tirx.Max, "min": tirx.Min}
 
 
 def scatter(emitter: Emitter, call: Expr, on_gpu: bool) -> Expr:
@@ -23,6 +23,12 @@ def scatter(emitter: Emitter, call: Expr, on_gpu: bool) -> Expr:
     depth = shape_of(indices)[-1]
     lines = (math.prod(shape[:depth]), math.prod(shape[depth:])) if is_nd else shape
     axis = 0 if is_nd else call.attrs.axis % len(shape)
+    combine = {
+        "add": tirx.Add,
+        "mul": tirx.Mul,
+        "max": partial(maximum, on_gpu=on_gpu),
+        "min": partial(minimum, on_gpu=on_gpu),
+    }.get(call.attrs.reduction)
     writer = KernelWriter("scatter", [x, indices, updates], [result])
     with writer.body(), each_line(lines, axis, on_gpu) as (outer, inner, stride):
 
@@ -34,7 +40,6 @@ def scatter(emitter: Emitter, call: Expr, on_gpu: bool) -> Expr:
 
         def update(position: Any, source: Any) -> None:
             at, value = T.bind(place(position)), writer[updates][source]
-            combine = _REDUCTIONS.get(call.attrs.reduction)
             T.buffer_store(
                 writer[result], combine(writer[result][at], value) if combine else value, [at]
             )

@@ -1,12 +1,14 @@
 """The steps of scheduling a generic kernel that are the same on every target."""
 
 import math
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import tvm_ffi
 from tvm import relax, s_tir, tirx
-from tvm.ir import IRModule
+from tvm.ir import IRModule, TensorLoad
 
 from harness.compiler.dataflow import (
     Binding,
@@ -18,6 +20,8 @@ from harness.compiler.dataflow import (
     tidy,
 )
 from harness.compiler.lowering.tir import SCHEDULED
+
+_MOST_COPIED_OPERATORS = 24
 
 
 @dataclass(frozen=True)
@@ -64,7 +68,7 @@ def _scheduled(function: Any, schedule_nest: Callable[[Nest], None]) -> Any:
         return function
     schedule = s_tir.Schedule(function)
     blocks = schedule.get_child_blocks(schedule.get_sblock("root"))
-    for block in [block for block in blocks if not _inlined(schedule, block)]:
+    for block in _inline_blocks(schedule, blocks):
         kinds = [variable.iter_type for variable in schedule.get(block).iter_vars]
         loops = list(schedule.get_loops(block))
         if not loops and not isinstance(schedule.get(block).body, tirx.BufferStore):
@@ -77,9 +81,36 @@ def _scheduled(function: Any, schedule_nest: Callable[[Nest], None]) -> Any:
     return schedule.mod["main"]
 
 
+def _inline_blocks(schedule: Any, blocks: list[Any]) -> list[Any]:
+    """Returns those that remain.
+
+    Inlining copies a block's expression to each load of its result. In a chain that reuses its
+    values, that doubles the code at every link, so a large expression with several uses is stored.
+    """
+    statements = list(map(schedule.get, blocks))
+    loads = [_loaded_buffers(statement.body) for statement in statements]
+    uses = Counter(buffer for loaded in loads for buffer in loaded)
+    inlined_sizes: dict[Any, int] = {}
+    remaining = []
+    for block, statement, loaded in zip(blocks, statements, loads, strict=True):
+        size = 1 + sum(inlined_sizes.get(buffer, 0) for buffer in loaded)
+        result = statement.writes[0].source if statement.writes else None
+        is_cheap = uses[result] and (uses[result] - 1) * size <= _MOST_COPIED_OPERATORS
+        if is_cheap and statement.init is None and _inlined(schedule, block):
+            inlined_sizes[result] = size
+        else:
+            remaining.append(block)
+    return remaining
+
+
+def _loaded_buffers(statement: Any) -> list[Any]:
+    """One for each load."""
+    found: list[Any] = []
+    tvm_ffi.structural_walk(statement, (TensorLoad, lambda load: found.append(load.source)))
+    return found
+
+
 def _inlined(schedule: Any, block: Any) -> bool:
-    if schedule.get(block).init is not None or not schedule.get_consumers(block):
-        return False
     try:
         schedule.compute_inline(block)
     except s_tir.ScheduleError:

@@ -6,6 +6,22 @@
 
 namespace harness {
 
+// Generic kernels call these too. Unlike CUDA's max and min, they give NaN if either operand is.
+template <class T>
+HARNESS_INLINE T maximum(T a, T b) {
+  return a < b || b != b ? b : a;
+}
+template <class T>
+HARNESS_INLINE T minimum(T a, T b) {
+  return a > b || b != b ? b : a;
+}
+
+// Never contracted into an FMA, which would round a product for one of its uses and not another:
+// with t = a * b, t - t must be zero.
+HARNESS_INLINE half multiply(half a, half b) { return a * b; }
+HARNESS_INLINE float multiply(float a, float b) { return a * b; }
+HARNESS_INLINE double multiply(double a, double b) { return a * b; }
+
 namespace op {
 
 HARNESS_INLINE float abs(float x) { return fabsf(x); }
@@ -17,9 +33,9 @@ HARNESS_INLINE float exp(float x) { return expf(x); }
 HARNESS_INLINE float greater(float a, float b) { return a > b; }
 HARNESS_INLINE float leakyrelu(float x, float slope) { return x < 0 ? x * slope : x; }
 HARNESS_INLINE float less(float a, float b) { return a < b; }
-HARNESS_INLINE float maximum(float a, float b) { return a < b ? b : a; }
-HARNESS_INLINE float minimum(float a, float b) { return a > b ? b : a; }
-HARNESS_INLINE float multiply(float a, float b) { return a * b; }
+HARNESS_INLINE float maximum(float a, float b) { return harness::maximum(a, b); }
+HARNESS_INLINE float minimum(float a, float b) { return harness::minimum(a, b); }
+HARNESS_INLINE float multiply(float a, float b) { return harness::multiply(a, b); }
 HARNESS_INLINE float negative(float x) { return -x; }
 HARNESS_INLINE float relu(float x) { return x < 0 ? 0 : x; }
 HARNESS_INLINE float sigmoid(float x) { return quick_reciprocal(1 + quick_exp(-x)); }

@@ -1,0 +1,89 @@
+"""Arithmetic on a model's values, as IEEE 754 and two's complement define it.
+
+TVM's simplifier is made for indices. It takes `x * 0` and `x - x` for 0, `(x + c) - c` for `x` and
+`!(x < y)` for `y <= x`, and it assumes a Select's condition inside both arms, though both are
+evaluated. So each operand goes through `opaque`, which no rule sees through, until code generation.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import tirx
+from tvm.ir import IRModule
+
+_OPAQUE = "harness_opaque"
+
+
+def opaque(x: Any) -> Any:
+    """`x`, as a call with side effects: it is never folded, cancelled or inlined at each use."""
+    return tirx.call_extern(str(x.ty.dtype), _OPAQUE, x)
+
+
+def remove_opaque_calls(module: IRModule) -> IRModule:
+    extern = tvm.ir.Op.get("tirx.call_extern")
+
+    def unwrapped(call: Any) -> Any:
+        is_opaque = call.op.same_as(extern) and call.args[0].value == _OPAQUE
+        # NarrowDataType may have narrowed an integer inside it.
+        return call.args[1].astype(str(call.ty.dtype)) if is_opaque else call
+
+    for name, function in module.functions_items():
+        module[name] = tvm_ffi.structural_map(function, (tvm.ir.Call, unwrapped))
+    return module
+
+
+def is_float(x: Any) -> bool:
+    return str(x.ty.dtype).startswith("float")
+
+
+def maximum(a: Any, b: Any, on_gpu: bool) -> Any:
+    """NaN if either is."""
+    return _extreme(tirx.Max, "maximum", a, b, on_gpu)
+
+
+def minimum(a: Any, b: Any, on_gpu: bool) -> Any:
+    """NaN if either is."""
+    return _extreme(tirx.Min, "minimum", a, b, on_gpu)
+
+
+def identity(combine: Callable[..., Any], dtype: str) -> Any:
+    """What a reduction by `maximum` or `minimum` starts from."""
+    if dtype.startswith("float"):
+        return tirx.const(-math.inf if combine is maximum else math.inf, dtype)
+    return (tirx.min_value if combine is maximum else tirx.max_value)(dtype)
+
+
+def _extreme(node: Callable[[Any, Any], Any], name: str, a: Any, b: Any, on_gpu: bool) -> Any:
+    if not is_float(a):
+        return node(a, b)
+    if on_gpu:
+        return tirx.call_pure_extern(str(a.ty.dtype), f"harness::{name}", a, b)
+    # On a NaN, TVM's LLVM code gives the second operand, in one x86 instruction.
+    if _is_number(b):
+        a, b = b, a
+    return node(a, b) if _is_number(a) else tirx.Select(tirx.isnan(b), b, node(b, a))
+
+
+def _is_number(x: Any) -> bool:
+    """Whether it is a constant other than NaN."""
+    if isinstance(x, tvm.ir.Call) and x.op.name == "tirx.call_extern":
+        return x.args[0].value == _OPAQUE and _is_number(x.args[1])
+    if isinstance(x, tirx.Broadcast):
+        return _is_number(x.value)
+    return isinstance(x, tirx.FloatImm) and not math.isnan(x.value)
+
+
+def wrapping(node: Callable[..., Any], *operands: Any, on_gpu: bool) -> Any:
+    """Integer arithmetic that wraps on overflow, which TVM leaves undefined."""
+    dtype = operands[0].ty.dtype
+    if on_gpu:
+        # C++ wraps only unsigned types, and promotes the narrow ones to int.
+        wide = f"uint{max(dtype.bits, 32)}"
+    else:
+        # LLVM is told that nothing overflows, so nothing must. It narrows the operation again.
+        is_unsigned_product = node is tirx.Mul and str(dtype).startswith("uint")
+        wide = f"{'uint' if is_unsigned_product else 'int'}{2 * dtype.bits}"
+    return opaque(node(*(opaque(x.astype(wide)) for x in operands))).astype(str(dtype))
