@@ -34,7 +34,9 @@ def keep_records(folder: Path, arch: str, gpu: str, winners: Mapping[str, Tile])
     }
     with staged_file(file) as staging:
         data = {"format_version": _FORMAT_VERSION, "gpu": gpu, "tiles": tiles}
-        staging.write_text(json.dumps(data, indent=1) + "\n")
+        # A line for each record, so that a change of one is a diff of one.
+        text = json.dumps(data, indent=1).replace("\n   ", " ").replace("\n  ]", " ]")
+        staging.write_text(text + "\n")
     return file
 
 
