@@ -4,6 +4,7 @@ import difflib
 import itertools
 import re
 import tomllib
+import unicodedata
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -15,6 +16,7 @@ from harness.errors import InputError
 Targets = Annotated[list[Literal["trt", "cuda", "cpu"]], Field(min_length=1)]
 Precisions = Annotated[list[Literal["fp32", "fp16"]], Field(min_length=1)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+NonEmpty = Annotated[str, Field(min_length=1)]
 DEFAULT_ENVIRONMENT = "default"
 
 
@@ -32,7 +34,7 @@ class Environment(_Table):
 class Model(_Table):
     """`expect_fail` is true, or lists cells by any of their parts: "trt", "cuda/fp16"."""
 
-    source: str
+    source: NonEmpty
     sha256: Annotated[str, Field(pattern="^[0-9a-fA-F]{64}$")] | None = None
     targets: Targets | None = None
     precisions: Precisions | None = None
@@ -69,13 +71,14 @@ class Matrix(_Table):
 
 def read_matrix(path: Path) -> Matrix:
     try:
-        matrix = Matrix.model_validate(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+        text = path.read_text(encoding="utf-8-sig")
+        matrix = Matrix.model_validate(tomllib.loads(text))
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8, as TOML must be. Save it as that.") from error
     except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{path} is not valid TOML: {error}") from error
+        raise InputError(f"{path} is not valid TOML: {error}{_line_of(error, text)}") from error
     except pydantic.ValidationError as error:
         faults = sorted(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
         raise InputError(f"{path}: {_explained(faults[0])}") from error
@@ -89,6 +92,16 @@ def read_matrix(path: Path) -> Matrix:
     return matrix
 
 
+def _line_of(error: tomllib.TOMLDecodeError, text: str) -> str:
+    """Quote the line, and name a character that only looks like TOML's own."""
+    if not (place := re.search(r"line (\d+), column (\d+)", str(error))):
+        return ""
+    line = text.split("\n")[int(place[1]) - 1]
+    found = line[int(place[2]) - 1 :][:1]
+    name = "" if found.isascii() else unicodedata.name(found, ascii(found)).lower()
+    return f": {line.strip()}" + (f". It has a {name} there: type it again." if name else "")
+
+
 def _explained(fault: Any) -> str:
     place = fault["loc"]
     key = ".".join(map(str, place))
@@ -98,6 +111,8 @@ def _explained(fault: Any) -> str:
     if fault["type"] == "literal_error":
         choices = re.findall(r"'(\w+)'", fault["msg"])
         return f"'{key}' cannot be {fault['input']!r}. {_nearest(str(fault['input']), choices)}"
+    if fault["type"] in ("float_type", "int_type", "bool_type") and isinstance(fault["input"], str):
+        return f"'{key}': {fault['msg']}, not the text {fault['input']!r}. Write it without quotes."
     return f"'{key}': {fault['msg']}."
 
 

@@ -174,3 +174,19 @@ def test_downloads(tmp_path, monkeypatch):
         server.shutdown()
     assert "has the sha256" in results["cells"][0]["error"]
     assert json.loads((tmp_path / "out" / "results.json").read_text()) == results
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("duration =\N{NO-BREAK SPACE}1", "line 2.*no-break space"),
+        ("```toml", "line 2.*```toml"),
+        ('duration = "1"', "'duration'.*without quotes"),
+        ('models.empty.source = ""', "'models.empty.source'"),
+    ],
+)
+def test_a_pasted_or_mistyped_line_is_named(tmp_path, line, cause):
+    file = tmp_path / "matrix.toml"
+    file.write_text(f'targets = ["cpu"]\n{line}\nmodels.m.source = "m.onnx"', encoding="utf-8")
+    with pytest.raises(InputError, match=cause):
+        run_matrix(file, tmp_path / "out")
