@@ -1,6 +1,7 @@
 """The artifact on disk: its manifest and its build record."""
 
 import hashlib
+import io
 import json
 import math
 import os
@@ -10,14 +11,14 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any, BinaryIO, Self
+from typing import Any, Self
 
 import numpy as np
 
 from harness.checks import STATUS, Check
 from harness.errors import InputError, MachineError
 from harness.journal import Finding
-from harness.machine import cache_folder
+from harness.machine import scratch_folder
 from harness.snapshot import Snapshot
 from harness.staging import no_swap_in_progress
 
@@ -250,7 +251,7 @@ class Artifact:
     def holds(self, name: str) -> bool:
         return name in self._files
 
-    def open_file(self, name: str) -> BinaryIO:
+    def open_file(self, name: str) -> io.BufferedReader:
         return self._files.open(name)
 
     def read(self, name: str) -> bytes:
@@ -259,7 +260,7 @@ class Artifact:
 
     def sha256(self, name: str) -> str:
         with self.open_file(name) as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
+            return hashlib.file_digest(file, "sha256").hexdigest()
 
     def copy_to(self, folder: Path, names: Iterable[str] | None = None) -> None:
         """Copy the named files, or all of them."""
@@ -271,7 +272,7 @@ class Artifact:
     @contextmanager
     def private_copy(self, names: Iterable[str] | None = None) -> Iterator[Path]:
         """A temporary folder with those files, for a library or a process that needs paths."""
-        with tempfile.TemporaryDirectory(prefix="harness-", dir=_scratch_folder()) as folder:
+        with tempfile.TemporaryDirectory(prefix="harness-", dir=scratch_folder()) as folder:
             try:
                 self.copy_to(Path(folder), names)
             except OSError as error:
@@ -344,15 +345,6 @@ def _read_index(files: Snapshot, path: str | os.PathLike[str]) -> tuple[Manifest
         raise InputError(f"Cannot read {error.filename} in {path}: {error.strerror}.") from error
     except (ValueError, KeyError, TypeError) as error:
         raise _damaged(path, f"{MANIFEST} or {BUILD_RECORD} is unreadable: {error}") from error
-
-
-def _scratch_folder() -> Path | None:
-    """The system's temporary folder is often small, or forbids running code."""
-    try:
-        folder = cache_folder("loading")
-    except MachineError:
-        return None
-    return folder if os.access(folder, os.W_OK) else None
 
 
 def _not_an_artifact(path: str | os.PathLike[str]) -> InputError:

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 
 # Native libraries report a failed allocation as a generic error, so only its text tells.
 _ALLOCATION_FAILURE = re.compile(
-    "bad_alloc|out of memory|(cannot|failed to) allocate memory|arena alloc failed"
-    "|failed to map segment",
+    "((std::)?bad_alloc|out of memory|(cannot|failed to) allocate memory|arena alloc failed"
+    "|failed to map segment).*",
     re.IGNORECASE,
 )
 
@@ -64,7 +64,7 @@ def explaining_out_of_memory() -> Iterator[None]:
             cause = cause.__cause__
         if cause is None:
             raise
-        detail = str(cause).strip().rpartition("\n")[2]
+        detail = found[0] if (found := _ALLOCATION_FAILURE.search(str(cause))) else str(cause)
         raise OutOfMemoryError(
             f"Out of memory{f' ({detail})' if detail else ''}. Use smaller shapes, free some "
             "memory, or raise this process's limit."

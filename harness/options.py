@@ -91,7 +91,7 @@ def format_shapes(shapes: Mapping[str, Sequence[int]]) -> str:
     return ", ".join(f"{name}:{format_shape(shape)}" for name, shape in shapes.items())
 
 
-def specialisations(shapes: Shapes) -> list[dict[str, Sequence[int]]]:
+def specialisations(shapes: Shapes) -> list[dict[str, Shape]]:
     """The n-th shapes of all inputs go together. An input with one shape has it throughout."""
     lists: dict[str, Any] = {
         name: given if any(np.ndim(item) for item in given) else [given]

@@ -1,12 +1,12 @@
 """Reading one version of a folder that another process may replace."""
 
 import errno
+import io
 import os
 import stat
 import weakref
 from contextlib import suppress
 from pathlib import Path
-from typing import BinaryIO
 
 from harness.errors import MachineError
 
@@ -52,7 +52,7 @@ class Snapshot:
         self._require_open()
         return name in self._descriptors
 
-    def open(self, name: str) -> BinaryIO:
+    def open(self, name: str) -> io.BufferedReader:
         """Unlike a duplicated descriptor, each file that this returns has its own position."""
         self._require_open()
         return Path(f"/proc/self/fd/{self._descriptors[name]}").open("rb")

@@ -82,7 +82,7 @@ def _outputs(matrix: Matrix, cells: Sequence[Cell], folder: Path) -> set[Path]:
     sources = (model.source for model in matrix.models.values())
     built = (_built_model(source) for source in sources if source.startswith(_BUILDER))
     records = (_record(cell).with_suffix(kind) for cell in cells for kind in (".json", ".log"))
-    return {folder / name for name in (*_REPORTS, *built, *records)}
+    return {folder / name for name in (*map(Path, _REPORTS), *built, *records)}
 
 
 def _built_model(source: str) -> Path:
