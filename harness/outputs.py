@@ -53,12 +53,14 @@ def require_separate_build(
     if dump:
         if artifact and is_within(dump, artifact):
             raise InputError(f"--dump {dump} would be replaced with {artifact}. Put it elsewhere.")
-        names = {"1-static.onnx", *filter(None, [report and _name_within(report, dump)])}
+        names = {"1-static.onnx"}
+        if report and (own := _name_within(report, dump)):
+            names.add(own)
         for pattern in ("*", "shapes*/*"):
             names |= {str(path.relative_to(dump)) for path in dump.glob(pattern)}
         files += [dump / name for name in sorted(names) if DUMP_NAMES.fullmatch(name)]
     require_separate(inputs, files, artifact)
-    name = artifact and report and _name_within(report, artifact)
+    name = _name_within(report, artifact) if report and artifact else None
     if name and ARTIFACT_NAMES.fullmatch(name.partition("/")[0]):
         raise InputError(f"The output {report} would replace a part of {artifact}. Rename it.")
 
