@@ -69,7 +69,8 @@ def shape_of(expr: Expr) -> Shape:
 def ints(values: Any) -> Shape:
     if isinstance(values, relax.Tuple | relax.ShapeExpr):
         values = values.fields if isinstance(values, relax.Tuple) else values.values
-    return tuple(map(int, values))
+    # Slicing an array of TVM's takes a third of the time that iterating over it does.
+    return tuple(map(int, values[:]))
 
 
 def tensor_types(expr: Expr) -> list[Any]:

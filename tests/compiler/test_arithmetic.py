@@ -11,7 +11,7 @@ from models.network import Network
 from tests.support import expected, load, save
 
 TARGETS = ["cpu", "cuda"]
-SPECIAL = [np.nan, np.inf, -np.inf, 0, 1, -1, 0.3, -2.6, 7.5, 100, -100, 1e-10, 1e30, -1e30]
+SPECIAL = [np.nan, np.inf, -np.inf, 0, 1, -1, 0.3, -2.6, 7.5, 15, 100, -100, 1e-10, 1e30, -1e30]
 UNARY = (
     "Relu Sign LeakyRelu Elu Selu Celu HardSigmoid HardSwish Softplus Softsign ThresholdedRelu "
     "Shrink Sigmoid Tanh Erf Exp Log Sqrt Round Floor Neg Abs Reciprocal IsNaN IsInf "
@@ -57,6 +57,7 @@ def identities(op):
         "leaky by 0": lambda x, y: op("LeakyRelu", x, alpha=0.0),
         "prelu * y": lambda x, y: op("Mul", op("PRelu", x, 0.25), y),
         "clip": lambda x, y: op("Clip", x, 0.0, 6.0),
+        "tiny softplus": lambda x, y: op("Mul", op("Softplus", op("Sub", x, 18.0)), 1e8),
         "relu": lambda x, y: op("Relu", x),
         "max": lambda x, y: op("Max", x, y),
         "min": lambda x, y: op("Min", x, y),
@@ -109,7 +110,7 @@ def test_special_values_in_float16(target, tmp_path):
     values = np.float16([value for value in SPECIAL if not 1e4 < abs(value) < np.inf])
     feeds = {"x": np.repeat(values, len(values)), "y": np.tile(values, len(values))}
     x, y = (net.input(*feed) for feed in feeds.items())
-    outputs = {name: net.op(name, x) for name in ("Relu", "Neg", "Abs", "LeakyRelu")}
+    outputs = {name: net.op(name, x) for name in ("Relu", "Neg", "Abs", "LeakyRelu", "Softplus")}
     for name in ("Max", "Min", "Mul", "Div"):
         outputs[name] = net.op(name, x, y)
         for constant in (0, np.inf, np.nan):

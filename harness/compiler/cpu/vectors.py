@@ -7,7 +7,7 @@ from typing import Any
 from tvm import tirx
 from tvm.script.ir_builder import tirx as T
 
-from harness.compiler.lowering.arithmetic import maximum, minimum, opaque
+from harness.compiler.lowering.arithmetic import maximum, minimum, opaque, softplus
 from harness.compiler.lowering.layers import CHANNEL_GROUP, Earlier, Layer, View
 from harness.compiler.lowering.tir import KernelWriter
 
@@ -98,7 +98,7 @@ class Vectors:
             case "negative":
                 return x * number(-1)
             case "softplus":
-                return tirx.Select(x > number(20), x, T.log(T.exp(x) + number(1)))
+                return softplus(x, number)
             case "gelu":
                 return x * (T.erf(x * number(0.5**0.5)) * number(0.5) + number(0.5))
             case "gelu_tanh":

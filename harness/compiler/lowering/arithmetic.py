@@ -76,6 +76,15 @@ def _is_number(x: Any) -> bool:
     return isinstance(x, tirx.FloatImm) and not math.isnan(x.value)
 
 
+def softplus(x: Any, number: Callable[[float], Any]) -> Any:
+    """Far below zero, 1 + exp(x) has no digits of exp(x) left, so a series takes over."""
+    low, high = (-12, 40) if x.ty.dtype.bits == 64 else (-5, 20)
+    power = tirx.exp(x)
+    series = power * (number(1) - power * number(0.5))
+    curve = tirx.Select(x < number(low), series, tirx.log(power + number(1)))
+    return tirx.Select(x > number(high), x, curve)
+
+
 def wrapping(node: Callable[..., Any], *operands: Any, on_gpu: bool) -> Any:
     """Integer arithmetic that wraps on overflow, which TVM leaves undefined."""
     dtype = operands[0].ty.dtype

@@ -7,7 +7,14 @@ from typing import Any
 from tvm import te, tirx
 
 from harness.compiler.dataflow import Expr, array_of, dtype_of, is_constant, op_name, shape_of
-from harness.compiler.lowering.arithmetic import is_float, maximum, minimum, opaque, wrapping
+from harness.compiler.lowering.arithmetic import (
+    is_float,
+    maximum,
+    minimum,
+    opaque,
+    softplus,
+    wrapping,
+)
 
 _ARITHMETIC = {"add": tirx.Add, "subtract": tirx.Sub, "multiply": tirx.Mul}
 _DIRECT: dict[str, Callable[..., Any]] = {
@@ -24,12 +31,15 @@ _DIRECT: dict[str, Callable[..., Any]] = {
     "mod": tirx.Mod,
     "where": tirx.Select,
 }
-_OTHERS = "abs astype bitwise_not left_shift maximum minimum negative nn.leakyrelu nn.relu sign"
+_OTHERS = (
+    "abs astype bitwise_not left_shift maximum minimum negative nn.leakyrelu nn.relu "
+    "nn.softplus sign"
+).split()
 
 
 def elementwise_kernels(on_gpu: bool) -> dict[str, Callable[[Any, Expr], Expr]]:
     """For TVM's `LegalizeOps`."""
-    names = (*_ARITHMETIC, *_DIRECT, *_OTHERS.split())
+    names = (*_ARITHMETIC, *_DIRECT, *_OTHERS)
     return {f"relax.{name}": partial(_kernel, on_gpu=on_gpu) for name in names}
 
 
@@ -87,6 +97,10 @@ def _apply(op: str, call: Expr, on_gpu: bool, x: Any, *others: Any) -> Any:
             return maximum(x, number(0), on_gpu)
         case "nn.leakyrelu":
             return tirx.Select(x < number(0), x * number(call.attrs.alpha), x)
+        case "nn.softplus":
+            # In FP16, exp(x) overflows from 11 on.
+            wide = "float64" if dtype_of(call) == "float64" else "float32"
+            return softplus(x.astype(wide), partial(tirx.const, dtype=wide)).astype(dtype_of(call))
         case "negative":
             return x * number(-1) if is_float(x) else arithmetic(tirx.Sub, number(0), x)
         case "abs" if is_float(x):

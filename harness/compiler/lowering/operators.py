@@ -1,6 +1,7 @@
 """Facts about Relax operators that several rewrites need."""
 
 from collections.abc import Callable
+from typing import Any
 
 from tvm import relax, tirx
 
@@ -8,9 +9,7 @@ from harness.compiler.dataflow import (
     Binding,
     Emitter,
     Expr,
-    has_static_shape,
     ints,
-    is_tensor,
     leaves,
     op_name,
     shape_of,
@@ -29,15 +28,17 @@ ELEMENTWISE = frozenset(
 def static_op(expr: Expr) -> str | None:
     """`add` for a call of relax.add on static, non-empty tensors; None for anything else."""
     name = op_name(expr)
-    if name is None or not all(map(is_tensor, leaves(expr))):
+    if name is None:
         return None
     types = [*(leaf.ty for leaf in leaves(expr)), *tensor_types(expr)]
-    if all(
-        isinstance(t, relax.TensorType) and has_static_shape(t) and 0 not in ints(t.shape)
-        for t in types
-    ):
-        return name.removeprefix("relax.")
-    return None
+    return name.removeprefix("relax.") if all(map(_is_static_and_not_empty, types)) else None
+
+
+def _is_static_and_not_empty(ty: Any) -> bool:
+    shape = ty.shape if isinstance(ty, relax.TensorType) else None
+    return isinstance(shape, relax.ShapeExpr) and all(
+        isinstance(size, tirx.IntImm) and size.value for size in shape.values[:]
+    )
 
 
 def sliced_ranges(call: Expr) -> dict[int, range] | None:
