@@ -9,21 +9,28 @@ from typing import Any
 
 from harness.artifact import Artifact
 from harness.emulator.channel import receive, send
-from harness.emulator.device import EmulatedDevice
 from harness.errors import HarnessError
 from harness.options import compute_capability
-from harness.runtime.gpu import open_on_gpu
 
 
 def serve(folder: str, specialisation: int, channel: Connection) -> None:
+    # tvm_ffi imports torch if it can, which takes seconds and may start the real CUDA.
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    from harness.emulator.device import EmulatedDevice
+    from harness.runtime.gpu import open_on_gpu
+
     artifact = Artifact.open(folder).specialisations[specialisation]
     device = EmulatedDevice(compute_capability(artifact.manifest.arch))
     try:
         executor, outputs = open_on_gpu(artifact, device), list[Any]()
         while True:
             device.raise_fault()
-            send(channel, {"statistics": device.statistics()}, outputs)
+            send(
+                channel, {"statistics": device.statistics(), "trace": device.stop_trace()}, outputs
+            )
             request, inputs = receive(channel)
+            if request.get("trace"):
+                device.start_trace()
             outputs = executor.run(inputs, request["wanted"], on_device=False)
     except Exception:
         device.raise_fault()  # It is the cause of whatever else went wrong.

@@ -61,6 +61,9 @@ class StandInContext:
         }
         feeds = {spec.name: arrays[spec.name] for spec in self._region.inputs}
         names = [spec.name for spec in self._region.outputs]
+        for name, array in arrays.items():
+            place, size = ctypes.c_void_p(array.ctypes.data), ctypes.c_size_t(array.nbytes)
+            self._cuda.emulator_touch(place, size, name in names)
         try:
             for name in names:
                 if any(np.shares_memory(arrays[name], arrays[n]) for n in arrays if n != name):

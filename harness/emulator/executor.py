@@ -1,10 +1,9 @@
 """An executor that hands each call to an emulator in a process of its own.
 
-A process can hold only one CUDA library, and a kernel that faults must not take the caller along.
+TVM can use only one CUDA library in a process, and the caller may want the real one.
 """
 
 import os
-import signal
 import subprocess
 import sys
 import weakref
@@ -15,19 +14,13 @@ import numpy as np
 
 from harness.artifact import Artifact
 from harness.emulator.channel import receive, send
-from harness.emulator.host_build import sanitiser_environment
+from harness.emulator.trace import Trace
 from harness.errors import EmulationError, InputError, MachineError
 from harness.journal import log
+from harness.machine import cache_folder
 from harness.runtime.feeds import require_on_host
 
 _ERRORS = {error.exit_status: error for error in (EmulationError, InputError, MachineError)}
-_SIGNALS = {
-    signal.SIGILL: "a kernel that uses a misaligned address",
-    signal.SIGTRAP: "a kernel that uses a misaligned address",
-    signal.SIGSEGV: "a kernel that reaches outside its memory",
-    signal.SIGABRT: "a fault, which is described above",
-    signal.SIGFPE: "a kernel that divides an integer by zero",
-}
 
 
 class EmulatedExecutor:
@@ -46,8 +39,11 @@ class EmulatedExecutor:
                 stdout=2,
                 pass_fds=[descriptor],
                 env=os.environ
-                | sanitiser_environment()
-                | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+                | {
+                    "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+                    # It is killed, so it could not remove a temporary cache of its own.
+                    "XDG_CACHE_HOME": str(cache_folder("emulator").parents[1]),
+                },
             )
         self._stop = weakref.finalize(self, _stop, self._process, self._channel)
         self.statistics: dict[str, int] = {}
@@ -57,12 +53,19 @@ class EmulatedExecutor:
         require_on_host(self._specs, inputs)
         if on_device:
             raise InputError("An emulated session has no device to leave its results on.")
-        return self._exchange({"wanted": wanted}, inputs)
+        return self._exchange({"wanted": wanted}, inputs)[1]
+
+    def trace(self, inputs: list[Any]) -> Trace:
+        """Run once, and count what each launch does. The inputs are in the manifest's order."""
+        require_on_host(self._specs, inputs)
+        return Trace.parse(self._exchange({"wanted": [], "trace": True}, inputs)[0]["trace"])
 
     def close(self) -> None:
         self._stop()
 
-    def _exchange(self, request: dict[str, Any] | None, arrays: list[Any]) -> list[np.ndarray]:
+    def _exchange(
+        self, request: dict[str, Any] | None, arrays: list[Any]
+    ) -> tuple[dict[str, Any], list[np.ndarray]]:
         if not self._stop.alive:
             raise EmulationError("The emulator has stopped. Load the artifact again.")
         try:
@@ -74,14 +77,12 @@ class EmulatedExecutor:
         except (EOFError, ConnectionError):
             status = self._process.wait()
             self.close()
-            cause = next((cause for number, cause in _SIGNALS.items() if number == -status), None)
-            message = f"caught {cause}" if cause else f"ended with status {status}"
-            raise EmulationError(f"The emulator {message}.") from None
+            raise EmulationError(f"The emulator ended with status {status}.") from None
         except BaseException:
             self.close()  # An answer that is still to come would be taken for the next call's.
             raise
         self.statistics = header["statistics"]
-        return results
+        return header, results
 
 
 def _stop(process: subprocess.Popen[bytes], channel: Connection) -> None:

@@ -1,14 +1,10 @@
-import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import harness
-from harness.artifact import Artifact, seal
-from harness.errors import EmulationError
 from tests.support import ROOT, assert_close, expected, random_feeds, save
 
 
@@ -49,25 +45,6 @@ def test_fp16_overflows_as_on_a_gpu(tmp_path, target):
 def test_what_a_gpu_forbids_fails(trt_artifact, scenario, message):
     result = play(scenario, trt_artifact)
     assert result.returncode == 1 and message in result.stderr
-
-
-@pytest.mark.parametrize(
-    ("statement", "message"),
-    [
-        ("*(volatile float*)((char*){} + 1) = 0;", "misaligned address"),
-        ("((volatile char*){})[-1 - (long){} % 4096] = 0;", "outside its memory"),
-    ],
-)
-def test_a_faulty_kernel_is_caught(mixed_artifact, tmp_path, statement, message):
-    copy = Artifact.open(shutil.copytree(mixed_artifact, tmp_path / "copy"))
-    file = Path(copy.folder, copy.manifest.kernels.source)
-    head, body = file.read_text().rsplit("__global__", 1)
-    signature, rest = body.split("{", 1)
-    pointer = signature.split("__restrict__ ")[1].split(",")[0]
-    file.write_text(f"{head}__global__{signature}{{{statement.format(pointer, pointer)}{rest}")
-    seal(copy.folder, copy.manifest, copy.build_record)
-    with pytest.raises(EmulationError, match=message):
-        harness.load(copy.folder, emulate=True)
 
 
 @pytest.mark.parametrize("scenario", ["tensors_on_the_device", "an_engine_alone"])

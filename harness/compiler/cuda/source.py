@@ -1,4 +1,4 @@
-"""Our kernel templates as one text, since NVRTC and the emulator each take a single file."""
+"""Our kernel templates as one text, so that an artifact's kernels.cu compiles alone."""
 
 import re
 from pathlib import Path

@@ -1,24 +1,18 @@
 #include "device.h"
 
-#include <dlfcn.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cstring>
-#include <set>
+
+#include "fault.h"
 
 namespace emulator {
 namespace {
 
 constexpr size_t kAlignment = 256;
 thread_local int captures_on_this_thread = 0;
-
-// With AddressSanitizer loaded, the padding behind an allocation is out of bounds too.
-using Marker = void (*)(const void*, size_t);
-const auto poison = reinterpret_cast<Marker>(dlsym(RTLD_DEFAULT, "__asan_poison_memory_region"));
-const auto unpoison =
-    reinterpret_cast<Marker>(dlsym(RTLD_DEFAULT, "__asan_unpoison_memory_region"));
 
 size_t round_up(size_t size, size_t unit) { return (size + unit - 1) / unit * unit; }
 
@@ -57,7 +51,6 @@ void* Device::allocate(size_t size, bool is_on_device) {
   mprotect(static_cast<char*>(pages) + mapping.page, mapping.usable, PROT_READ | PROT_WRITE);
   char* address = static_cast<char*>(pages) + mapping.offset();
   std::memset(address, 0xff, size);  // NaN in every float type.
-  if (poison) poison(address + size, mapping.used - size);
   allocations_[address] = {size, is_on_device};
   ++statistics.allocations;
   return address;
@@ -69,7 +62,6 @@ void Device::release(void* address) {
   if (found == allocations_.end()) return fail("a release of memory that is not allocated");
   finish_everything();
   const Mapping mapping(found->second.size);
-  if (unpoison) unpoison(address, mapping.used);
   munmap(static_cast<char*>(address) - mapping.offset(), mapping.total());
   allocations_.erase(found);
 }
@@ -83,6 +75,13 @@ bool Device::holds(const void* address, size_t size, bool is_on_device) const {
          start + size <= found->first + found->second.size;
 }
 
+std::optional<ptx::Range> Device::allocation_at(uint64_t address) const {
+  const auto* place = reinterpret_cast<const char*>(address);
+  if (!holds(place, 0, true)) return std::nullopt;
+  const auto& [start, allocation] = *std::prev(allocations_.upper_bound(place));
+  return ptx::Range{reinterpret_cast<uint64_t>(start), allocation.size};
+}
+
 Stream* Device::create_stream() { return streams_.emplace_back(new Stream); }
 
 void Device::destroy_stream(Stream* stream) {
@@ -91,19 +90,22 @@ void Device::destroy_stream(Stream* stream) {
   delete stream;
 }
 
-void Device::enqueue(Stream& stream, std::function<void()> action, const std::string& kernel,
-                     bool starts_early) {
-  auto task = std::make_shared<Task>();
-  if (stream.capture) {
-    GraphNode node{std::move(action), {}, kernel, starts_early};
-    for (const auto& earlier : stream.tail) node.prerequisites.push_back(earlier->captured_as);
-    task->captured_as = stream.capture->graph.size();
-    stream.capture->graph.push_back(std::move(node));
-  } else if (!forbid_in_capture("work on another stream")) {
-    task->action = std::move(action);
-    task->prerequisites = stream.tail;
-  }
-  stream.tail = {task};
+void Device::schedule(Stream& stream, std::function<void()> action) {
+  if (forbid_in_capture("work on another stream")) return;
+  stream.tail = {std::make_shared<Task>(Task{std::move(action), stream.tail})};
+}
+
+void Device::enqueue(Stream& stream, Work work) {
+  if (!stream.capture) return schedule(stream, [this, work] { runner_.run(work); });
+  GraphNode node{std::move(work), {}};
+  for (const auto& earlier : stream.tail) node.prerequisites.push_back(earlier->captured_as);
+  stream.tail = {std::make_shared<Task>(Task{nullptr, {}, stream.capture->graph.size()})};
+  stream.capture->graph.push_back(std::move(node));
+}
+
+void Device::enqueue(Stream& stream, const Graph& graph) {
+  if (stream.capture) return fail("a launch of a graph during a capture");
+  schedule(stream, [this, graph] { runner_.run(graph); });
 }
 
 void Device::finish(const std::vector<std::shared_ptr<Task>>& tasks) {
@@ -115,10 +117,16 @@ void Device::finish(const std::vector<std::shared_ptr<Task>>& tasks) {
       continue;
     }
     pending.pop_back();
-    if (!task->is_done && task->action && fault.empty()) task->action();
-    task->is_done = true;
+    try {
+      if (task->action && fault.empty()) task->action();
+    } catch (const Fault& caught) {
+      fail(caught.message);
+    } catch (const std::bad_alloc&) {
+      fail("out of memory");
+    }
     task->action = nullptr;
   }
+  runner_.synchronise();
 }
 
 void Device::finish_everything() {
@@ -171,25 +179,6 @@ Graph* Device::end_capture(Stream& stream) {
   --captures_on_this_thread;
   ++statistics.captures;
   return new Graph(capture->graph);
-}
-
-// The latest ready node runs first: of all valid orders, the one least like that of the capture.
-void Device::run(const Graph& graph) {
-  std::vector<size_t> blockers(graph.size());
-  std::vector<std::vector<size_t>> followers(graph.size());
-  std::set<size_t> ready;
-  for (size_t node = 0; node < graph.size(); ++node) {
-    blockers[node] = graph[node].prerequisites.size();
-    for (size_t earlier : graph[node].prerequisites) followers[earlier].push_back(node);
-    if (!blockers[node]) ready.insert(node);
-  }
-  while (!ready.empty() && fault.empty()) {
-    const size_t node = ready.extract(std::prev(ready.end())).value();
-    graph[node].action();
-    for (size_t later : followers[node]) {
-      if (!--blockers[later]) ready.insert(later);
-    }
-  }
 }
 
 }  // namespace emulator

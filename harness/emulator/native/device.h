@@ -7,8 +7,12 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <vector>
+
+#include "graph.h"
+#include "ptx/program.h"
 
 namespace emulator {
 
@@ -16,16 +20,7 @@ struct Task {
   std::function<void()> action;
   std::vector<std::shared_ptr<Task>> prerequisites;
   size_t captured_as = 0;
-  bool is_done = false;
 };
-
-struct GraphNode {
-  std::function<void()> action;
-  std::vector<size_t> prerequisites;
-  std::string kernel;  // Its name, if the node is a launch.
-  bool starts_early;
-};
-using Graph = std::vector<GraphNode>;
 
 struct Stream;
 struct Capture {
@@ -65,24 +60,28 @@ class Device {
   void* allocate(size_t size, bool is_on_device);
   void release(void* address);
   bool holds(const void* address, size_t size, bool is_on_device) const;
+  // The device allocation that this address points into, or to the end of.
+  std::optional<ptx::Range> allocation_at(uint64_t address) const;
 
   Stream* create_stream();
   void destroy_stream(Stream* stream);
   Stream& stream(void* handle) { return handle ? *static_cast<Stream*>(handle) : default_stream_; }
-  void enqueue(Stream& stream, std::function<void()> action, const std::string& kernel = "",
-               bool starts_early = false);
+  void enqueue(Stream& stream, Work work);
+  void enqueue(Stream& stream, const Graph& graph);
   void finish(const std::vector<std::shared_ptr<Task>>& tasks);
   void finish_everything();
 
   void begin_capture(Stream& stream);
   void wait_for(Stream& stream, const Event& event);
   Graph* end_capture(Stream& stream);
-  void run(const Graph& graph);
 
  private:
   std::map<const char*, Allocation> allocations_;
   std::vector<Stream*> streams_;
   Stream default_stream_;
+  Runner runner_;
+
+  void schedule(Stream& stream, std::function<void()> action);
 };
 
 Device& device();

@@ -7,13 +7,21 @@
 
 #include "device.h"
 
+using emulator::Context;
 using emulator::device;
 using emulator::Event;
+using emulator::Footprint;
 using emulator::Graph;
+using emulator::Work;
 
 namespace {
 
 thread_local int current_device = 0;
+Context* host_function_context = nullptr;
+
+void mark(Context& context, Footprint::Use use, const void* address, size_t size) {
+  context.footprint.mark(use, reinterpret_cast<uint64_t>(address), size);
+}
 
 template <class Action>
 cudaError_t checked(Action action) {
@@ -50,7 +58,7 @@ std::vector<Edge> edges_of(const Graph& graph) {
   for (size_t to = 0; to < graph.size(); ++to) {
     const auto& earlier = graph[to].prerequisites;
     for (size_t from : std::set<size_t>(earlier.begin(), earlier.end())) {
-      edges.push_back({from, to, graph[to].starts_early && !graph[from].kernel.empty()});
+      edges.push_back({from, to, graph[to].work.starts_early && graph[from].work.is_kernel});
     }
   }
   return edges;
@@ -64,7 +72,13 @@ void copy(void* to, const void* from, size_t size, cudaMemcpyKind kind, cudaStre
     return device().fail("a copy reaches outside the device's memory");
   }
   auto& stream = device().stream(handle);
-  device().enqueue(stream, [=] { std::memcpy(to, from, size); });
+  const auto action = [=, is_captured = bool(stream.capture)](Context& context) {
+    std::memcpy(to, from, size);
+    if (!is_captured) return;  // Only a graph's nodes are compared, and weights are large.
+    mark(context, Footprint::kRead, from, size);
+    mark(context, Footprint::kWrite, to, size);
+  };
+  device().enqueue(stream, Work{"a copy", action});
   const bool is_pageable = (!reads_device && !device().holds(from, size, false)) ||
                            (!writes_device && !device().holds(to, size, false));
   if (is_pageable && !device().forbid_in_capture("a copy of pageable memory")) {
@@ -80,6 +94,10 @@ const char* emulator_fault() { return device().fault.c_str(); }
 void emulator_fail(const char* message) { device().fail(message); }
 void emulator_set_device_count(int count) { device().count = count; }
 const emulator::Statistics* emulator_statistics() { return &device().statistics; }
+// A host function, which stands in for an engine, says what it reads and writes.
+void emulator_touch(const void* address, size_t size, bool is_write) {
+  mark(*host_function_context, is_write ? Footprint::kWrite : Footprint::kRead, address, size);
+}
 bool emulator_holds(const void* address, size_t size) {
   const std::lock_guard<std::recursive_mutex> lock(device().mutex);
   return device().holds(address, size, true);
@@ -123,11 +141,20 @@ cudaError_t cudaMemsetAsync(void* address, int value, size_t size, cudaStream_t 
   return checked([&] {
     if (!size) return;
     if (!device().holds(address, size, true)) return device().fail("a fill outside the device");
-    device().enqueue(device().stream(stream), [=] { std::memset(address, value, size); });
+    const auto action = [=](Context& context) {
+      std::memset(address, value, size);
+      mark(context, Footprint::kWrite, address, size);
+    };
+    device().enqueue(device().stream(stream), Work{"a fill", action});
   });
 }
 cudaError_t cudaLaunchHostFunc(cudaStream_t stream, cudaHostFn_t function, void* data) {
-  return checked([&] { device().enqueue(device().stream(stream), [=] { function(data); }); });
+  const auto action = [=](Context& context) {
+    host_function_context = &context;
+    function(data);
+    host_function_context = nullptr;
+  };
+  return checked([&] { device().enqueue(device().stream(stream), Work{"an engine", action}); });
 }
 
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned) {
@@ -249,7 +276,7 @@ cudaError_t cudaGraphDebugDotPrint(cudaGraph_t handle, const char* path, unsigne
   std::ofstream file(path);
   file << "digraph dot {\n";
   for (size_t node = 0; node < graph.size(); ++node) {
-    file << "node_" << node << " [label=\"" << node << ' ' << graph[node].kernel << "\"];\n";
+    file << "node_" << node << " [label=\"" << node << ' ' << graph[node].work.name << "\"];\n";
   }
   for (const Edge& edge : edges_of(graph)) {
     file << "node_" << edge.from << " -> node_" << edge.to
@@ -266,8 +293,7 @@ cudaError_t cudaGraphInstantiate(cudaGraphExec_t* ready, cudaGraph_t graph, unsi
 cudaError_t cudaGraphLaunch(cudaGraphExec_t ready, cudaStream_t stream) {
   return checked([&] {
     ++device().statistics.graph_launches;
-    device().enqueue(device().stream(stream),
-                     [graph = *reinterpret_cast<Graph*>(ready)] { device().run(graph); });
+    device().enqueue(device().stream(stream), *reinterpret_cast<Graph*>(ready));
   });
 }
 cudaError_t cudaGraphDestroy(cudaGraph_t graph) {

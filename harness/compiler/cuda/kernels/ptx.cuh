@@ -1,11 +1,7 @@
-// The only inline PTX. The emulator has its own version of each function.
+// The only inline PTX.
 #pragma once
 
 #include "tensor.cuh"
-
-#ifdef HARNESS_EMULATOR
-#include <emulated_ptx.h>
-#else
 
 namespace harness {
 
@@ -99,5 +95,3 @@ HARNESS_INLINE void multiply_matrices(float (&sums)[4], const unsigned (&a)[4], 
 }
 
 }  // namespace harness
-
-#endif

@@ -1,1 +1,0 @@
-#pragma once  // Generated code includes this for dp4a, which it never uses.
