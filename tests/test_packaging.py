@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 
@@ -26,3 +27,8 @@ def test_installed_away_from_the_checkout(how, small_model, tmp_path):
     for flags in (["--target=cpu"], ["--target=trt", "--exclude=Conv", "--html=report.html"]):
         python("-m", "harness", "compile", small_model, *flags, "-o", "built")
         assert "Matches" in python("-m", "harness", "verify", "built", "--emulate")
+
+
+def test_the_tensorrt_image_holds_the_release_that_onnx_runtimes_provider_links():
+    pins = (ROOT / "docker" / "requirements-tensorrt.txt").read_text()
+    assert set(re.findall(r"^tensorrt[\w-]*==(\d+)", pins, re.MULTILINE)) == {"10"}
