@@ -7,7 +7,7 @@ NATIVE := $(shell find harness benchmarks -name '*.cc' -o -name '*.h' -o -name '
 DEMO := build/demo
 EMULATE := $(shell nvidia-smi -L >/dev/null 2>&1 || echo --emulate)
 
-.PHONY: demo test test-all matrix lint format
+.PHONY: demo test test-all test-tensorrt test-image matrix lint format
 
 $(VENV)/installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -24,10 +24,16 @@ demo: $(VENV)/installed $(DEMO)/yolo11n-seg.onnx
 	$(HARNESS) bench $(DEMO)/trt $(DEMO)/cpu
 
 test: $(VENV)/installed
-	$(PYTEST) -m 'not slow'
+	$(PYTEST) -m 'not (slow or bindings or image)'
 
 test-all: $(VENV)/installed
-	$(PYTEST)
+	$(PYTEST) -m 'not (bindings or image)'
+
+test-tensorrt: $(VENV)/installed
+	$(PYTEST) -m bindings
+
+test-image: $(VENV)/installed
+	$(PYTEST) -m image
 
 matrix: $(VENV)/installed
 	$(HARNESS) matrix models/matrix.toml -o build/matrix --jobs 2
