@@ -24,6 +24,7 @@ FAILURES: tuple[type[Exception], ...] = (
         if isinstance(kind, type) and issubclass(kind, Exception)
     ),
 )
+_OLDEST_OPSET = 7  # That ONNX Runtime reads.
 
 
 def open_session(
@@ -66,6 +67,8 @@ def evaluate_node(
     node: ir.Node, opset: int, feeds: dict[str, np.ndarray] | None = None
 ) -> list[np.ndarray | None] | None:
     """The outputs of a node whose inputs are constants or in `feeds`; None if it cannot be run."""
+    if node.domain != "" or not onnx.defs.has(node.op_type, opset):
+        return None
     arrays: dict[Any, Any] = {value.name: constant_of(value) for value in operands(node)}
     arrays |= feeds or {}
     proto = ir.serde.serialize_node(node)
@@ -81,21 +84,34 @@ def evaluate_node(
         ],
         [onnx.helper.make_empty_tensor_value_info(name) for name in names],
     )
-    imports = [onnx.helper.make_opsetid("", opset)]
+    # An operator's own version is often older than the model's, which ONNX Runtime may not know.
+    version = max(onnx.defs.get_schema(node.op_type, opset).since_version, _OLDEST_OPSET)
+    imports = [onnx.helper.make_opsetid("", version)]
     model = onnx.helper.make_model(graph, opset_imports=imports, ir_version=10)
     try:
-        results = open_session(model, optimise=False, threads=1).run(None, arrays)
-    except (_state.NotImplemented, RuntimeError):
-        # ONNX Runtime has no float64 or bfloat16 kernel for many operators.
-        from onnx.reference import ReferenceEvaluator
-
-        try:
-            results = ReferenceEvaluator(model).run(None, arrays)
-        except (RuntimeError, TypeError, ValueError, IndexError):
-            return None
+        session = open_session(model, optimise=False, threads=1)
     except FAILURES:
-        return None
-    if not all(isinstance(result, np.ndarray | np.generic) for result in results):
+        results = _from_reference(model, arrays)
+    else:
+        try:
+            results = session.run(None, arrays)
+        except (_state.NotImplemented, RuntimeError):
+            results = _from_reference(model, arrays)
+        except FAILURES:
+            return None
+    if results is None or not all(
+        isinstance(result, np.ndarray | np.generic) for result in results
+    ):
         return None
     by_name = dict(zip(names, map(np.asarray, results), strict=True))
     return [by_name.get(value.name or "") for value in node.outputs]
+
+
+def _from_reference(model: onnx.ModelProto, feeds: dict[str, np.ndarray]) -> Any:
+    """ONNX Runtime lacks the newest operators, and float64 or bfloat16 kernels for many others."""
+    from onnx.reference import ReferenceEvaluator
+
+    try:
+        return ReferenceEvaluator(model).run(None, feeds)
+    except Exception:  # It has no errors of its own.
+        return None

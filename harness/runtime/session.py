@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Protocol, Self
 
 from harness.artifact import Artifact, TensorSpec
-from harness.errors import InputError
+from harness.errors import InputError, explaining_out_of_memory
 from harness.options import require_choice
 from harness.runtime.checks import Checker, require_guards
 from harness.runtime.feeds import ordered_inputs, specialisation_for
@@ -70,11 +70,15 @@ class Session:
         inputs, guards = ordered_inputs(manifest.inputs, input_feed), manifest.guards
         if on_device and (manifest.tail or guards):
             raise InputError("This model ends on the host, so its results cannot stay on a GPU.")
-        if not guards:
-            return self._compute(chosen, inputs, wanted, on_device)
-        guarded = [*wanted, *range(len(manifest.outputs), len(manifest.outputs) + len(guards))]
-        results = self._compute(chosen, inputs, guarded, on_device)
-        require_guards(guards, results[len(wanted) :])
+        count = len(manifest.outputs)
+        fetched = [*wanted, *range(count, count + len(guards))] if guards else wanted
+        try:
+            results = self._compute(chosen, inputs, fetched, on_device)
+        except Exception:
+            with explaining_out_of_memory():  # Entered only here, to keep good calls quick.
+                raise
+        if guards:
+            require_guards(guards, results[len(wanted) :])
         return results[: len(wanted)]
 
     def _wanted(self, names: Iterable[str] | str | None) -> list[int]:

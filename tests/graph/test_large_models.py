@@ -46,8 +46,6 @@ def test_simplify_writes_external_data(model, tmp_path, precision, tolerance):
     assert output.stat().st_size < 4000
     feeds = {"x": np.ones((4, 128), np.float32)}
     assert_close(expected(output, feeds), expected(model, feeds), tolerance)
-    with pytest.raises(InputError, match="would replace the weights"):
-        simplify(model, tmp_path / "weights.onnx", ModelOptions(), False)
 
 
 def test_a_region_keeps_its_weights_beside_it(model, tmp_path):

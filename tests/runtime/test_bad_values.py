@@ -1,6 +1,8 @@
 """Indices out of range, integer divisors of zero, and inputs that leave a pinned branch."""
 
 import re
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -9,7 +11,9 @@ import harness
 from harness import InputError
 from harness.checks import BadValueError
 from harness.graph.passes.place_checks import place_checks
-from tests.support import assert_close, expected, prepared, random_feeds, save
+from tests import support
+from tests.runtime import checks_on_device
+from tests.support import ROOT, assert_close, expected, prepared, random_feeds, save
 
 TARGETS = ["cpu", "cuda", "trt"]
 DATA = np.arange(30, dtype=np.float32).reshape(5, 6)
@@ -31,7 +35,7 @@ OPERATORS = {
 def load(text, folder, target="cpu", opset=17, **options):
     path = save(text, folder, opset=opset)
     report = harness.compile(path, target, folder / "built", **options)
-    return path, report, harness.load(report, emulate=True)
+    return path, report, support.load(report)
 
 
 def raises(node):
@@ -68,7 +72,7 @@ def test_each_operator_names_its_bad_values_and_the_session_goes_on(tmp_path, ta
     with raises("nd"):  # 5 is in range on the second axis only.
         session.run(None, good | {"nd": np.int64([[5, 0]] * 3)})
     assert_close(session.run(None, good), expected(path, good))
-    assert target == "cpu" or session.executor.statistics["captures"] == 1
+    assert session.artifact.manifest.capture_obstacle is None
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -203,6 +207,13 @@ def test_one_bad_value_among_many(tmp_path, target):
             with raises(node):
                 session.run(None, good | {name: values})
     assert_close(session.run(None, good), expected(path, good))
+
+
+def test_tensors_that_stay_on_the_gpu_are_checked_with_one_graph_and_one_wait(tmp_path):
+    built = harness.compile(save(checks_on_device.MODEL, tmp_path), "cuda", tmp_path / "built")
+    command = [sys.executable, "-m", checks_on_device.__name__, built.artifact]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
 
 
 def test_sequence_lengths_and_cache_positions(tmp_path):

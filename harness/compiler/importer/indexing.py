@@ -24,6 +24,14 @@ def gather(node: Node) -> Expr:
     return R.take(node[0], indices, axis, mode="wrap")
 
 
+@converts("Compress")
+def compress(node: Node) -> Expr:
+    """Its shape is static only where its condition is a constant."""
+    kept, axis = constant(np.flatnonzero(node.setting("condition", 1))), node.attr("axis")
+    x = node.reshape(node[0], [int(np.prod(node.shape()))]) if axis is None else node[0]
+    return R.take(x, kept, 0 if axis is None else node.axis())
+
+
 @converts("GatherElements")
 def gather_elements(node: Node) -> Expr:
     axis = node.axis(0)

@@ -30,6 +30,7 @@ _SETTINGS = {
     "Squeeze": (1,),
     "Tile": (1,),
     "TopK": (1,),
+    "Unpack": (1,),
     "Unsqueeze": (1,),
     "Upsample": (1,),
 }
@@ -40,15 +41,17 @@ _ON_SIZES = frozenset(
 )
 
 
+def shape_operands(node: ir.Node) -> list[ir.Value]:
+    """The operands whose values decide a shape or an attribute."""
+    positions = _SETTINGS.get(node.op_type, (1,) * node.op_type.startswith("Reduce"))
+    return [value for index in positions if (value := operand(node, index)) is not None]
+
+
 def deciding_inputs(model: ir.Model) -> set[str]:
-    pending = [
-        operand(node, index)
-        for node in all_nodes(model)
-        for index in _SETTINGS.get(node.op_type, (1,) * node.op_type.startswith("Reduce"))
-    ]
+    pending = [value for node in all_nodes(model) for value in shape_operands(node)]
     seen: set[ir.Value] = set()
     while pending:
-        if (value := pending.pop()) is not None and value not in seen:
+        if (value := pending.pop()) not in seen:
             seen.add(value)
             if (source := value.producer()) and source.op_type in _ON_SIZES:
                 pending += operands(source)

@@ -1,16 +1,41 @@
 """Types and shapes of one node's outputs, from those of its inputs."""
 
+import copy
+
 import numpy as np
 import onnx
 import onnx_ir as ir
 
 from harness.errors import InputError, UnsupportedError
-from harness.graph.edit import attribute, constant_of, operand, operands, static_shape, subgraphs
+from harness.graph.analysis.settings import shape_operands
+from harness.graph.edit import (
+    attribute,
+    constant_of,
+    is_constant,
+    is_used,
+    operand,
+    operands,
+    static_shape,
+    subgraphs,
+)
+from harness.graph.ort import evaluate_node
 from harness.options import format_shape
 
 _LARGEST_SHAPE_OPERAND = 4096
-# Earlier schemas count a last ceil_mode window that starts in the padding. No runtime computes it.
-_POOLS, _POOL_OPSET = {"MaxPool", "AveragePool", "LpPool"}, 22
+# The first opset whose inference is right for the earlier ones too.
+INFERRED_FROM = {
+    # Earlier schemas count a last ceil_mode window that starts in the padding. No runtime does.
+    **dict.fromkeys(("AveragePool", "LpPool", "MaxPool"), 22),
+    # Earlier schemas infer nothing.
+    **{"Compress": 11, "GreaterOrEqual": 16, "LessOrEqual": 16},
+    # Exporters wrote negative axes before the schemas allowed them, and ONNX Runtime takes them.
+    **dict.fromkeys(("Concat", "Flatten", "Split", "Squeeze", "Unsqueeze"), 11),
+}
+# ONNX defines these as functions, and infers nothing for some or all of their versions.
+LIKE_THEIR_INPUT = frozenset({"GroupNormalization", "MeanVarianceNormalization"})
+_SHAPED_BY_DATA = frozenset(
+    "ImageDecoder NonMaxSuppression NonZero StringNormalizer StringSplit Unique".split()
+)
 
 
 def infer_outputs(node: ir.Node, opset: int) -> None:
@@ -21,14 +46,39 @@ def infer_outputs(node: ir.Node, opset: int) -> None:
     if subgraphs(node):
         _infer_control_flow(node)
     elif node.domain == "" and all(value.type is not None for value in operands(node)):
-        _infer_from_schema(node, max(opset, _POOL_OPSET) if node.op_type in _POOLS else opset)
+        _infer_from_schema(node, opset)
         if node.op_type in ("Resize", "Upsample"):
             _infer_scaled_shape(node, opset)
+        elif node.op_type in LIKE_THEIR_INPUT:
+            x, result = operands(node)[0], node.outputs[0]
+            result.type, result.shape = copy.copy(x.type), copy.copy(x.shape)
+
+
+def measure_outputs(node: ir.Node, opset: int) -> None:
+    """Where inference leaves open a shape that no data can change, run the node on zeros."""
+    unknown = [value for value in node.outputs if is_used(value) and static_shape(value) is None]
+    if not unknown or subgraphs(node) or node.op_type in _SHAPED_BY_DATA:
+        return
+    deciding = operands(node)[1:] if node.op_type == "Compress" else shape_operands(node)
+    is_tensor = (isinstance(value.type, ir.TensorType | None) for value in node.outputs)
+    if not all(map(is_constant, deciding)) or not all(is_tensor):
+        return
+    zeros = {}
+    for value in (value for value in operands(node) if not is_constant(value)):
+        shape, kind = static_shape(value), value.type
+        if shape is None or not isinstance(kind, ir.TensorType) or kind.dtype.is_string():
+            return
+        zeros[str(value.name)] = np.zeros(shape, kind.dtype.numpy())
+    results = evaluate_node(node, opset, zeros) if zeros else None
+    for value, result in zip(node.outputs, results or (), strict=False):
+        if result is not None and value in unknown:
+            value.type, value.shape = ir.TensorType(ir.Tensor(result).dtype), ir.Shape(result.shape)
 
 
 def _infer_from_schema(node: ir.Node, opset: int) -> None:
     if not onnx.defs.has(node.op_type, opset):
         raise UnsupportedError(str(node.name), node.op_type, f"opset {opset} has no such operator.")
+    opset = max(opset, INFERRED_FROM.get(node.op_type, opset))
     types, data = {}, {}
     for value in operands(node):
         types[str(value.name)] = ir.serde.serialize_value(value).type

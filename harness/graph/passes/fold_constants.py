@@ -18,7 +18,7 @@ from onnx_ir.passes import common
 from harness.artifact import GUARD_PREFIX
 from harness.errors import InputError
 from harness.graph.analysis.checks import required_check
-from harness.graph.analysis.shapes import infer_outputs
+from harness.graph.analysis.shapes import infer_outputs, measure_outputs
 from harness.graph.edit import (
     Editor,
     attribute,
@@ -104,13 +104,14 @@ class _Folder:
             self._replace_with_constants(node, [_constant_payload(node)])
         else:
             for body in subgraphs(node):
-                _type_parameters(node, body)
+                _type_parameters(node, body, self.opset)
                 self.sweep(body, certain_to_run=False)
             if expansion := expand(node, self.editor):
                 self._adopt(node, *expansion, certain_to_run)
                 return
             mend_types(node, self.editor, self.journal)
             infer_outputs(node, self.opset)
+            measure_outputs(node, self.opset)
             self._simplify(node)
 
     def _adopt(
@@ -224,17 +225,21 @@ class _Folder:
         return True
 
 
-def _type_parameters(node: ir.Node, body: ir.Graph) -> None:
+def _type_parameters(node: ir.Node, body: ir.Graph, opset: int) -> None:
     """Exporters may leave them untyped. A carried shape may change between iterations."""
-    given = dict(zip(body.inputs, node.inputs, strict=False))
+    # A Scan of opset 8 takes the sequences' lengths first.
+    arguments = node.inputs[node.op_type == "Scan" and opset < 9 :]
+    given = dict(zip(body.inputs, arguments, strict=False))
     for index, parameter in enumerate(body.inputs):
         if node.op_type == "Loop" and index < 2:
             parameter.dtype = (ir.DataType.INT64, ir.DataType.BOOL)[index]
-        else:
-            parameter.type, parameter.shape = (
-                getattr(given.get(parameter), "type", parameter.type),
-                None,
-            )
+            continue
+        kind = getattr(given.get(parameter), "type", parameter.type)
+        is_element = node.op_type == "SequenceMap" and isinstance(kind, ir.SequenceType)
+        parameter.type, parameter.shape = (
+            getattr(kind, "elem_type", kind) if is_element else kind,
+            None,
+        )
 
 
 def _bytes(value: ir.Value) -> int:
