@@ -1,13 +1,14 @@
 """python -m benchmarks.gpu pack DIR, then python DIR on the GPU, then ... keep RESULTS.json"""
 
 import json
+import statistics
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from benchmarks.gpu.pack import write_pack
-from harness.compiler.cuda.problem import Tile
+from benchmarks.gpu.records import fastest_tiles, slowdowns_of_choices
 from harness.compiler.cuda.tuning import SHIPPED, keep_records
 
 app = typer.Typer(add_completion=False)
@@ -36,12 +37,11 @@ def keep(results: Path, folder: Path = SHIPPED) -> None:
     data = json.loads(results.read_bytes())
     if data["emulated"]:
         raise typer.BadParameter("these results are emulated, and hold no times")
-    timed = [row for row in data["kernels"] if row["tile"] and row["passed"]]
-    slowest_first = sorted(timed, key=lambda row: -row["microseconds"])
-    winners = {row["shape"]: Tile(*row["tile"]) for row in slowest_first}
-    print(
-        f"Kept {len(winners)} tiles in {keep_records(folder, data['arch'], data['gpu'], winners)}"
-    )
+    winners = fastest_tiles(data["kernels"])
+    file = keep_records(folder, data["arch"], data["gpu"], winners)
+    print(f"Kept {len(winners)} tiles in {file}")
+    if slowdowns := slowdowns_of_choices(data["kernels"]):
+        print(f"The former tiles took {statistics.mean(slowdowns):.2f}x as long, on average.")
 
 
 app()

@@ -109,5 +109,5 @@ def _checks(layers: Sequence[Layer], problem: Problem | None, launch: Launch) ->
             places = np.broadcast_to(result.layout.index(rows, channels), rows.shape)
             allowed = _TOLERANCES[result.dtype] * (1 + np.abs(values))
             slot = next(n for n, x in enumerate(arguments) if x.same_as(result.base))
-            probes.append(probe(slot, places, values, allowed))
+            probes.append(probe(slot, f"argument {slot}", places, values, allowed))
     return {"tensors": specs, "probes": probes}

@@ -1,9 +1,12 @@
 """Compiling, checking and timing each kernel alone."""
 
 import ctypes
+import math
 import os
+import shutil
 import statistics
 import subprocess
+import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import byref, c_uint, c_void_p
@@ -11,15 +14,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks.gpu.probes import holds, seeded
+from benchmarks.gpu.probes import outcome, seeded
+from benchmarks.gpu.results import Row
 from harness.artifact import TensorSpec
-from harness.emulator.host_build import host_kernels
-from harness.errors import MachineError
+from harness.errors import CheckError, MachineError
 from harness.runtime.device import Device
 from harness.runtime.replay import Replay
+from harness.toolchain import cuda_file
 
-Case = dict[str, Any]
-_LAUNCHES_A_GRAPH, _GRAPHS, _KERNELS_A_FILE = 20, 5, 32
+_LAUNCHES_A_GRAPH, _GRAPHS, _KERNELS_A_FILE = 20, 9, 32
 _STARTS_EARLY, _MOST_DYNAMIC_SHARED_BYTES = 6, 8  # From cuda.h.
 
 
@@ -33,67 +36,96 @@ class _LaunchConfig(ctypes.Structure):
     )
 
 
-def compiled(cases: list[Case], folder: Path, arch: str | None) -> Iterator[tuple[Case, bytes]]:
-    """Each case with its machine code, made on every core. No `arch` means the emulator."""
-    batches: list[list[Case]] = [[]]
+def measure_kernels(
+    payload: Path, plan: Row, part: Row, device: Device, obstacle: str | None
+) -> Iterator[Row]:
+    """Yields two rows for each of the part's kernels: which it is, and then how it did."""
+    if not (nvcc := shutil.which("nvcc") or cuda_file("bin/nvcc")):
+        raise MachineError("Kernels are compiled here to be run alone, which needs nvcc.")
+    names = set(part["names"])
+    batches = [
+        batch
+        for batch in _batches(plan["cases"])
+        if any(variant["name"] in names for case in batch for variant in case["variants"])
+    ]
+    command = [str(nvcc), "-w", "-std=c++17", f"-arch={plan['arch']}"]
+    compile_ = partial(_compile, payload, command, "ptx" if part["emulate"] else "cubin")
+    kernels = _Kernels(device, plan["starts_early"], part, obstacle)
+    pool = ThreadPoolExecutor(max(1, len(os.sched_getaffinity(0)) - 1))
+    with device.selected():  # The driver's calls need its context.
+        for batch, image in zip(batches, pool.map(compile_, batches), strict=True):
+            for case in batch:
+                if time.time() > part.get("deadline", math.inf):
+                    return
+                yield from kernels.measure(case, names, image)
+
+
+def _batches(cases: list[Row]) -> list[list[Row]]:
+    batches: list[list[Row]] = [[]]
     for case in cases:
         if sum(len(member["variants"]) for member in batches[-1]) >= _KERNELS_A_FILE:
             batches.append([])
         batches[-1].append(case)
-    pool = ThreadPoolExecutor(max(1, len(os.sched_getaffinity(0)) - 1))
-    try:
-        images = pool.map(partial(_compile, folder, arch), batches)
-        for batch, image in zip(batches, images, strict=True):
-            yield from ((case, image) for case in batch)
-    finally:
-        pool.shutdown(cancel_futures=True)
+    return batches
 
 
-def _compile(folder: Path, arch: str | None, batch: list[Case]) -> bytes:
+def _compile(folder: Path, command: list[str], kind: str, batch: list[Row]) -> bytes | CheckError:
+    """The image is kept, for the child that takes over after a failure."""
     variants = [variant for case in batch for variant in case["variants"]]
-    text = "\n".join([(folder / "templates.cu").read_text(), *(v["entry"] for v in variants), ""])
-    if arch is None:
-        return bytes(host_kernels(text))
-    source = folder / f"{id(batch)}.cu"
-    source.write_text(text)
-    cubin = source.with_suffix(".cubin")
-    subprocess.run(
-        ["nvcc", "-w", "-std=c++17", f"-arch={arch}", "-cubin", source, "-o", cubin], check=True
-    )
-    return cubin.read_bytes()
+    source = folder / f"{variants[0]['name']}.cu"
+    image, unfinished = source.with_suffix(f".{kind}"), source.with_suffix(".partial")
+    if not image.exists():
+        lines = (folder / "templates.cu").read_text(), *(v["entry"] for v in variants), ""
+        source.write_text("\n".join(lines))
+        arguments = [*command, f"-{kind}", str(source), "-o", str(unfinished)]
+        result = subprocess.run(arguments, capture_output=True, text=True)
+        if result.returncode:
+            return CheckError(f"nvcc failed: {result.stderr[:1000]}")
+        unfinished.rename(image)
+    return image.read_bytes()
 
 
-class Kernels:
+class _Kernels:
     """Each kernel is timed in a chain of its own launches, as a build would launch it."""
 
-    def __init__(self, device: Device, starts_early: bool, is_timed: bool) -> None:
-        self._device, self._starts_early, self._is_timed = device, starts_early, is_timed
-        self._driver, self._modules = ctypes.CDLL("libcuda.so.1"), dict[bytes, c_void_p]()
+    def __init__(self, device: Device, starts_early: bool, part: Row, obstacle: str | None) -> None:
+        self._device, self._starts_early, self._obstacle = device, starts_early, obstacle
+        self._is_timed = part.get("is_timed", False)
+        self._driver = device.cuda.library if part["emulate"] else ctypes.CDLL("libcuda.so.1")
+        self._modules = dict[bytes, c_void_p]()
         self._attribute = (c_uint * 18)(_STARTS_EARLY, 0, 1)
 
-    def measure(self, case: Case, image: bytes) -> Iterator[dict[str, Any]]:
-        if image not in self._modules:
-            self._call(
-                "cuModuleLoadData", byref(self._modules.setdefault(image, c_void_p())), image
-            )
+    def measure(self, case: Row, names: set[str], image: bytes | CheckError) -> Iterator[Row]:
         specs = [TensorSpec("", dtype, tuple(shape)) for shape, dtype in case["tensors"]]
         inputs = [seeded(spec.shape, spec.dtype, seed) for seed, spec in enumerate(specs)]
-        wanted = sorted({check["tensor"] for check in case["probes"]})
         replay = Replay(self._device, specs, specs)
         for position, variant in enumerate(case["variants"]):
-            replay.record(self._work(self._modules[image], variant, replay.stream))
+            if variant["name"] not in names:
+                continue
+            yield (
+                {key: case[key] for key in ("model", "kind", "shape", "problem", "uses")}
+                | {key: variant[key] for key in ("name", "tile")}
+                | {"is_chosen": position == 0, "microseconds": None}
+            )
+            if isinstance(image, CheckError):
+                yield {"passed": False, "failure": str(image)}
+                continue
+            replay.record(self._work(self._module(image), variant, replay.stream), self._obstacle)
+            wanted = sorted({check["tensor"] for check in case["probes"]})
             results = dict(zip(wanted, replay.run(inputs, wanted, on_device=False), strict=True))
             times = [replay.gpu_milliseconds() for _ in range(_GRAPHS if self._is_timed else 0)]
             each = statistics.median(times) * 1e3 / _LAUNCHES_A_GRAPH if times else None
-            yield {key: case[key] for key in ("model", "kind", "shape", "problem", "uses")} | {
-                "tile": variant["tile"],
-                "is_chosen": position == 0,
-                "passed": holds(case["probes"], results),
-                "microseconds": each,
-            }
+            facts = {"microseconds": each, "captured": replay.graph is not None}
+            yield outcome(case["probes"], results) | facts
         replay.close()
 
-    def _work(self, module: c_void_p, variant: dict[str, Any], stream: int) -> Any:
+    def _module(self, image: bytes) -> c_void_p:
+        if image not in self._modules:
+            self._call("cuModuleLoadData", byref(module := c_void_p()), image)
+            self._modules[image] = module
+        return self._modules[image]
+
+    def _work(self, module: c_void_p, variant: Row, stream: int) -> Any:
         function, size = c_void_p(), variant["shared_bytes"]
         self._call("cuModuleGetFunction", byref(function), module, variant["name"].encode())
         self._call("cuFuncSetAttribute", function, _MOST_DYNAMIC_SHARED_BYTES, size)

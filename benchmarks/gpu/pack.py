@@ -19,6 +19,7 @@ from harness.artifact import Artifact
 from harness.bundle import contents
 from harness.bundle.libraries import install_runtime
 from harness.compiler.cuda.gpus import overlaps_kernels
+from harness.evaluate.gpu_peers import gpu_openers
 from harness.evaluate.peers import static_model
 from harness.evaluate.reference import Reference
 from harness.evaluate.tolerance import Tolerance
@@ -26,7 +27,7 @@ from harness.options import compute_capability
 from harness.staging import staged_folder
 from models.yolo11 import yolo11n_seg
 
-_RUNS_THERE = ("__init__", "measure", "kernels", "probes", "torch_peer")
+_RUNS_THERE = "__init__ captured children kernels measure parts probes results torch_peer".split()
 _PROBES = 20_000
 
 
@@ -84,14 +85,19 @@ def _add_model(path: Path, arch: str, precision: str, payload: Path) -> dict[str
     for index, result in enumerate(reference.runner().run(feeds)):
         places = np.random.default_rng(index).integers(result.size, size=min(_PROBES, result.size))
         allowed = Tolerance(precision).allowed(result).ravel()
-        probes.append(probe(index, places, result.ravel()[places], allowed[places]))
+        probes.append(
+            probe(
+                index, manifest.outputs[index].name, places, result.ravel()[places], allowed[places]
+            )
+        )
     static = static_model(reference, manifest)
     (folder / "static.onnx").write_bytes(static)
     graph = onnx.load_from_string(static).graph
     write_arrays(
         folder / "weights.npz", {w.name: onnx.numpy_helper.to_array(w) for w in graph.initializer}
     )
-    return {"name": path.stem, "probes": probes, "nodes": list(map(_plain_node, graph.node))}
+    nodes, peers = list(map(_plain_node, graph.node)), list(gpu_openers(bytes, manifest))
+    return {"name": path.stem, "probes": probes, "nodes": nodes, "peers": peers}
 
 
 def _plain_node(node: onnx.NodeProto) -> dict[str, Any]:

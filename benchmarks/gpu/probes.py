@@ -19,18 +19,35 @@ def seeded_feeds(inputs: Sequence[TensorSpec]) -> Feeds:
 
 
 def probe(
-    tensor: int, places: np.ndarray, values: np.ndarray, allowed: np.ndarray
+    tensor: int, name: str, places: np.ndarray, values: np.ndarray, allowed: np.ndarray
 ) -> dict[str, Any]:
     arrays = {"places": places, "values": values, "allowed": allowed}
-    return {"tensor": tensor} | {name: array.tolist() for name, array in arrays.items()}
+    return {"tensor": tensor, "name": name} | {key: array.tolist() for key, array in arrays.items()}
 
 
-def holds(probes: list[dict[str, Any]], results: Any) -> bool:
-    def matches(check: dict[str, Any]) -> bool:
-        found = np.ravel(results[check["tensor"]])[check["places"]].astype(float)
-        close = np.isclose(
-            found, check["values"], 0, np.nan_to_num(check["allowed"]), equal_nan=True
-        )
-        return bool(close.all())
+def outcome(probes: list[dict[str, Any]], results: Any) -> dict[str, Any]:
+    """Whether all hold, and for each tensor that differs, where and by how much."""
+    mismatches = [m for check in probes if (m := _mismatch(check, results[check["tensor"]]))]
+    return {"passed": not mismatches, "mismatches": mismatches}
 
-    return all(map(matches, probes))
+
+def _mismatch(check: dict[str, Any], result: np.ndarray) -> dict[str, Any] | None:
+    found = np.ravel(result)[check["places"]].astype(float)
+    wanted, allowed = np.array(check["values"], float), np.nan_to_num(check["allowed"])
+    is_wrong = ~np.isclose(found, wanted, 0, allowed, equal_nan=True)
+    if not is_wrong.any():
+        return None
+    with np.errstate(invalid="ignore"):
+        errors = np.where(is_wrong, np.abs(found - wanted), 0)
+    worst = int(np.argmax(errors))  # A NaN comes first.
+    return {
+        "output": check["name"],
+        "wrong": int(is_wrong.sum()),
+        "checked": found.size,
+        "at": [int(n) for n in np.unravel_index(check["places"][worst], result.shape)],
+        # As text, since JSON has no NaN.
+        "found": f"{found[worst]:.9g}",
+        "expected": f"{wanted[worst]:.9g}",
+        "error": f"{errors[worst]:.3g}",
+        "allowed": f"{allowed[worst]:.3g}",
+    }

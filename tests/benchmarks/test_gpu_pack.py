@@ -1,16 +1,18 @@
-"""The pack, rehearsed on the emulator. It also holds each kernel family to numpy."""
+"""The pack, on a GPU or else on the emulator. It also holds each kernel family to numpy."""
 
 import json
-import os
+import shutil
 import subprocess
 import sys
+import tarfile
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
 
 from benchmarks.gpu.pack import write_pack
 from harness.compiler.cuda.tuning import read_records
-from harness.emulator.host_build import sanitiser_environment
+from harness.machine import find_gpu
 from models.network import Network
 from models.yolo11 import yolo11n_seg
 from tests.support import ROOT, save
@@ -51,21 +53,32 @@ def families(seed):
     return net.model({f"y{index}": result for index, result in enumerate(results)})
 
 
-def rehearse(model, folder, precision, candidates):
-    size = write_pack(folder / "pack", [save(model, folder)], "sm_90", precision, None, candidates)
+ARCH = find_gpu().arch if find_gpu() else "sm_90"
+
+
+def command(folder, *flags, emulate=None):
+    emulate = find_gpu() is None if emulate is None else emulate
+    output = folder / "results.json"
+    return [sys.executable, folder / "pack", "-o", output, *flags, *["--emulate"] * emulate]
+
+
+def results_in(folder):
+    return json.loads((folder / "results.json").read_text())
+
+
+def rehearse(model, folder, precision, candidates, emulate=None):
+    size = write_pack(folder / "pack", [save(model, folder)], ARCH, precision, None, candidates)
     assert size < 50e6
-    command = [sys.executable, folder / "pack", "--emulate", "-o", folder / "results.json"]
-    subprocess.run(command, check=True, env=os.environ | sanitiser_environment())
-    results = json.loads((folder / "results.json").read_text())
+    subprocess.run(command(folder, emulate=emulate), check=True)
+    results = results_in(folder)
     assert results["kernels"] and all(row["passed"] for row in results["kernels"])
-    assert not any(row["microseconds"] for row in results["kernels"])
+    assert all((row["microseconds"] is None) == results["emulated"] for row in results["kernels"])
     return results
 
 
 @pytest.mark.parametrize("precision", ["fp16", pytest.param("fp32", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2, 3))])
-def test_every_family_under_address_sanitizer(tmp_path, monkeypatch, seed, precision):
-    monkeypatch.setenv("HARNESS_SANITIZE", "1")
+def test_every_family(tmp_path, seed, precision):
     results = rehearse(families(seed), tmp_path, precision, candidates=1)
     kinds = {row["kind"] for row in results["kernels"]}
     assert kinds == {"Convolution", "Product", "Pool", "Normalise", "Copy"}
@@ -76,7 +89,7 @@ def test_many_tiles(tmp_path, precision):
     net = Network()
     x = net.op("Relu", net.input("x", net.random.random((1, 72, 13, 11), np.float32)))
     model = net.model({"y": net.conv(x, 136, 3)})
-    results = rehearse(model, tmp_path, precision, candidates=8)
+    results = rehearse(model, tmp_path, precision, candidates=8, emulate=True)
     assert len({str(row["tile"]) for row in results["kernels"]}) == 8
 
     keep = [
@@ -95,7 +108,7 @@ def test_many_tiles(tmp_path, precision):
         json.dumps(results | {"emulated": False, "kernels": rows})
     )
     subprocess.run(keep, cwd=ROOT, check=True)
-    assert [tile.numbers for tile in read_records(tmp_path / "sm_90.json").values()] == [
+    assert [tile.numbers for tile in read_records(tmp_path / f"{ARCH}.json").values()] == [
         rows[1]["tile"]
     ]
 
@@ -105,3 +118,78 @@ def test_the_pytorch_peer_computes_the_same_network(tmp_path):
     pytest.importorskip("torch")
     (model,) = rehearse(yolo11n_seg(64), tmp_path, "fp16", candidates=1)["models"]
     assert model["passed"] == {"harness": True, "PyTorch cuDNN": True}
+
+
+@pytest.fixture(scope="module")
+def branches(tmp_path_factory):
+    """A cast and three convolutions, the last two side by side, with two tiles for each."""
+    folder, net = tmp_path_factory.mktemp("branches"), Network()
+    x = net.op("Relu", net.conv(net.input("x", net.random.random((1, 8, 9, 9), np.float32)), 16, 3))
+    model = net.model({"wide": net.conv(x, 24, 3), "strided": net.conv(x, 8, 3, 2)})
+    write_pack(folder / "pack", [save(model, folder)], ARCH, "fp16", None, candidates=2)
+    return folder / "pack"
+
+
+@contextmanager
+def editing(pack, folder):
+    """Gives the plan of a copy of the pack."""
+    archive = shutil.copytree(pack, folder / "pack") / "payload.tar.xz"
+    with tarfile.open(archive) as packed:
+        packed.extractall(payload := folder / "payload", filter="data")
+    yield (plan := json.loads((payload / "plan.json").read_text()))
+    (payload / "plan.json").write_text(json.dumps(plan))
+    with tarfile.open(archive, "w:xz") as packed:
+        packed.add(payload, ".")
+
+
+def replace_body(variant, statement):
+    variant["entry"] = f'extern "C" __global__ void {variant["name"]}() {{ {statement} }}'
+
+
+def test_no_failure_loses_another_result(branches, tmp_path):
+    with editing(branches, tmp_path) as plan:
+        replace_body(plan["cases"][0]["variants"][1], "*(volatile int*)8 = 0;")
+        plan["models"][0]["probes"][1]["values"][5] += 3
+        plan["models"][0]["nodes"][0]["op"] = "Unknown"
+    assert subprocess.run(command(tmp_path)).returncode == 1
+    results = results_in(tmp_path)
+    (model,) = results["models"]
+    (mismatch,) = model["mismatches"]
+    assert (mismatch["output"], mismatch["wrong"]) == ("strided", 1)
+    assert float(mismatch["error"]) == pytest.approx(3, abs=0.05)
+    assert model["captured"] and not model["without_graph"]["captured"]
+    assert model["without_graph"]["mismatches"] == [mismatch] and model["compute_sanitizer"]
+    assert (model["graph"]["nodes"], "conv" in model["graph"]["dot"]) == (4, True)
+    assert sorted(edge[:2] for edge in model["graph"]["edges"]) == [[0, 1], [1, 2], [1, 3]]
+    assert model["skipped"][0]["name"] == "PyTorch cuDNN"
+    assert [row["passed"] for row in results["kernels"]] == [True, False, True, True, True, True]
+    bad = results["kernels"][1]
+    assert bad["failure"] and not bad["without_graph"]["passed"]
+    assert bad["name"] in bad["failure" if results["emulated"] else "compute_sanitizer"]
+
+
+def test_a_run_that_is_stopped_keeps_its_results_and_resumes(branches, tmp_path):
+    shutil.copytree(branches, tmp_path / "pack")
+    with subprocess.Popen(command(tmp_path), stderr=subprocess.PIPE, text=True) as run:
+        next(line for line in run.stderr if "PyTorch" in line)
+        run.terminate()
+    first = results_in(tmp_path)
+    assert (run.returncode, first["kernels"]) == (143, [])
+    assert first["models"][0]["passed"] == {"harness": True}
+    again = subprocess.run(command(tmp_path), check=True, capture_output=True, text=True)
+    assert "Checking model" not in again.stderr and len(results_in(tmp_path)["kernels"]) == 6
+
+    (tmp_path / "results.json").write_text(text := json.dumps(first | {"pack": "another"}))
+    assert subprocess.run(command(tmp_path)).returncode == 2
+    assert (tmp_path / "results.json").read_text() == text
+
+
+@pytest.mark.slow
+def test_a_kernel_that_hangs_is_stopped(branches, tmp_path):
+    with editing(branches, tmp_path) as plan:
+        plan["models"] = []
+        replace_body(plan["cases"][0]["variants"][0], 'while (true) asm volatile("");')
+    assert subprocess.run(command(tmp_path, "--timeout=30", emulate=True)).returncode == 1
+    hung, *others = results_in(tmp_path)["kernels"]
+    assert "silent for 30 seconds" in hung["failure"]
+    assert [row["passed"] for row in others] == [True] * 5

@@ -1,0 +1,93 @@
+"""The parts that the pack's children run. Each yields what it knows as soon as it knows it."""
+
+import importlib.util
+import json
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+
+from benchmarks.gpu.captured import describe_graph
+from benchmarks.gpu.kernels import measure_kernels
+from benchmarks.gpu.probes import outcome, seeded_feeds
+from benchmarks.gpu.results import Row
+from harness.arrays import read_arrays
+from harness.artifact import Artifact
+from harness.emulator.device import EmulatedDevice
+from harness.errors import MachineError
+from harness.evaluate.gpu_peers import gpu_openers
+from harness.evaluate.results import Benchmark, conclude
+from harness.evaluate.runner import Runner
+from harness.evaluate.timing import time_runners
+from harness.machine import cpu_name
+from harness.options import Feeds, compute_capability
+from harness.runtime.device import Device
+from harness.runtime.gpu import open_on_gpu
+from harness.runtime.session import Session
+
+_SECONDS_TIMED = 1.5
+
+
+def run_part(payload: Path, part: Row) -> Iterator[Row]:
+    plan = json.loads((payload / "plan.json").read_bytes())
+    model = next((model for model in plan["models"] if model["name"] == part.get("name")), {})
+    if part["kind"] == "peer":
+        yield _peer(payload / model["name"], model, part)
+        return
+    device = EmulatedDevice(compute_capability(plan["arch"])) if part["emulate"] else Device()
+    obstacle = None if part.get("has_graph", True) else "it was turned off"
+    try:
+        if part["kind"] == "machine":
+            yield {"gpu": device.gpu.name, "arch": device.gpu.arch, "cpu": cpu_name()}
+        elif part["kind"] == "model":
+            yield from _model(payload / model["name"], model, part, device, obstacle)
+        else:
+            yield from measure_kernels(payload, plan, part, device, obstacle)
+    finally:
+        if isinstance(device, EmulatedDevice):
+            device.raise_fault()  # It is the cause of whatever else went wrong.
+
+
+def _model(
+    folder: Path, model: Row, part: Row, device: Device, obstacle: str | None
+) -> Iterator[Row]:
+    artifact = Artifact.open(folder / "artifact")
+    if obstacle:
+        artifact = replace(artifact, manifest=replace(artifact.manifest, capture_obstacle=obstacle))
+    executor = open_on_gpu(artifact, device)
+    yield {
+        "captured": executor.graph is not None,
+        "capture_obstacle": executor.capture_obstacle,
+        "graph": executor.graph and describe_graph(device.cuda, executor.graph),
+    }
+    ours = Runner.of("harness", Session(artifact, executor))
+    feeds = seeded_feeds(artifact.manifest.inputs)
+    yield (checked := outcome(model["probes"], ours.run(feeds)))
+    if checked["passed"] and part.get("is_timed"):
+        yield _timed([ours], feeds)
+        # A race may show only once the graph has been replayed many times.
+        yield outcome(model["probes"], ours.run(feeds))
+
+
+def _peer(folder: Path, model: Row, part: Row) -> Row:
+    artifact, name = Artifact.open(folder / "artifact"), part["peer"]
+    openers = gpu_openers((folder / "static.onnx").read_bytes, artifact.manifest)
+    if name not in openers:
+        if importlib.util.find_spec("torch") is None:
+            raise MachineError("PyTorch is not installed")
+        from benchmarks.gpu.torch_peer import torch_runner
+
+        weights, where = read_arrays(folder / "weights.npz"), "cpu" if part["emulate"] else "cuda"
+        openers[name] = partial(torch_runner, model["nodes"], weights, artifact.manifest, where)
+    peer, feeds = openers[name](name), seeded_feeds(artifact.manifest.inputs)
+    checked, runners = outcome(model["probes"], peer.run(feeds)), []
+    if part["is_timed"]:
+        runners = [Runner.of("harness", Session(artifact, open_on_gpu(artifact, Device()))), peer]
+    return checked | _timed(runners, feeds)
+
+
+def _timed(runners: list[Runner], feeds: Feeds) -> Row:
+    result = Benchmark("", None, 1, warnings=[w for runner in runners for w in runner.warnings])
+    result.timings = time_runners([(runner, feeds) for runner in runners], _SECONDS_TIMED)
+    conclude(result, 1)
+    return {key: asdict(result)[key] for key in ("timings", "ratios", "warnings")}
