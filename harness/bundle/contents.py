@@ -7,6 +7,7 @@ from harness.errors import InputError
 
 FORMAT, FORMAT_VERSION = "relax-harness-bundle", 1
 INDEX, ARTIFACT, INPUTS, OUTPUTS = "bundle.json", "artifact", "inputs.npz", "outputs.npz"
+LIMITS = "limits.npz"
 
 
 def files_in(folder: Path) -> list[str]:
@@ -25,5 +26,5 @@ def require_replaceable(destination: Path) -> None:
         ours = {INDEX, *json.loads((destination / INDEX).read_bytes())["files"]}
     except (OSError, ValueError, KeyError, TypeError):
         ours = set()
-    if destination.is_file() or not ours.issuperset(files_in(destination)):
+    if not ours.issuperset(files_in(destination)):
         raise InputError(f"{destination} holds files that would be lost. Choose another -o.")

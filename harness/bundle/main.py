@@ -6,18 +6,20 @@ import sys
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from harness.api import load
 from harness.arrays import read_arrays, write_arrays
 from harness.bundle import contents
-from harness.errors import CheckError, HarnessError, InputError
+from harness.errors import CheckError, HarnessError, explaining_out_of_memory
 from harness.evaluate.compare import compare
+from harness.evaluate.limits import limits_from_arrays
 from harness.evaluate.results import Benchmark, Verification, conclude, proof_of
 from harness.evaluate.runner import Runner
 from harness.evaluate.timing import time_runners
 from harness.evaluate.tolerance import Tolerance
 from harness.machine import cpu_name, find_gpu, usable_threads
+from harness.outputs import is_standard_output, require_separate
 from harness.printing import reports
 from harness.printing.text import printable, say
 from harness.runtime.session import Session
@@ -26,8 +28,15 @@ from harness.staging import staged_file
 Outcome = tuple[dict[str, Any], Callable[[], None]]
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        if "--json" in sys.argv:
+            print(json.dumps({"error": message, "exit_status": 2}, indent=2))
+        super().error(message)
+
+
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(description="A compiled model with its runtime.")
+    parser = _Parser(description="A compiled model with its runtime.")
     commands = parser.add_subparsers(dest="command", required=True)
     run = commands.add_parser("run", help="Run the model once.")
     run.add_argument("--inputs", type=Path, metavar="IN.npz", help="Default: the bundle's sample.")
@@ -53,12 +62,9 @@ def _outputs(session: Session, inputs: Path) -> dict[str, Any]:
 
 def _run(folder: Path, session: Session, flags: argparse.Namespace) -> Outcome:
     inputs = flags.inputs or folder / contents.INPUTS
-    if flags.output.resolve() in (
-        inputs.resolve(),
-        folder / contents.INPUTS,
-        folder / contents.OUTPUTS,
-    ):
-        raise InputError(f"-o would replace {flags.output}, which is needed. Choose another name.")
+    own = json.loads((folder / contents.INDEX).read_bytes())["files"]
+    needed = [inputs, *(folder / name for name in (contents.INDEX, *own))]
+    require_separate(needed + session.artifact.dependencies(), [flags.output])
     results = _outputs(session, inputs)
     with staged_file(flags.output) as staging:
         write_arrays(staging, results)
@@ -75,8 +81,14 @@ def _verify(folder: Path, session: Session, flags: argparse.Namespace) -> Outcom
         Tolerance(manifest.precision, flags.atol, flags.rtol),
         {name: set(counts) for name, counts in index["ranked"].items()},
         index["steps"],
+        limits_from_arrays(read_arrays(folder / contents.LIMITS)) or None,
     )
-    result = Verification(all(output.passed for output in outputs), 1, outputs, [])
+    passed = all(output.passed for output in outputs)
+    result = Verification(
+        passed, 1, outputs, index["warnings"] + ([] if passed else index["causes"])
+    )
+    for warning in result.warnings:
+        print(f"warning: {printable(warning)}", file=sys.stderr)
     proof = proof_of(manifest, flags.emulate)
     return asdict(result) | {"proof": proof}, lambda: reports.verification(result, proof)
 
@@ -96,10 +108,15 @@ def _bench(folder: Path, session: Session, flags: argparse.Namespace) -> Outcome
 def main(folder: Path) -> None:
     flags = _parser().parse_args()
     command = {"run": _run, "verify": _verify, "bench": _bench}[flags.command]
+    if flags.command == "run" and is_standard_output(flags.output):
+        sys.stdout = sys.stderr  # The results go there.
     try:
-        with load(
-            folder / contents.ARTIFACT, threads=flags.threads, emulate=flags.emulate
-        ) as session:
+        with (
+            explaining_out_of_memory(),
+            load(
+                folder / contents.ARTIFACT, threads=flags.threads, emulate=flags.emulate
+            ) as session,
+        ):
             data, print_for_people = command(folder, session, flags)
     except HarnessError as error:
         print(f"error: {printable(error)}", file=sys.stderr)

@@ -7,15 +7,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import onnx_ir as ir
+
 from harness.arrays import write_arrays
 from harness.debug import trials
 from harness.debug.pieces import Cutter, Piece
 from harness.debug.reduce import reduce
-from harness.debug.trials import Fault, Trial, isolated
-from harness.errors import InputError
+from harness.debug.trials import Fault, Trial
 from harness.graph import source
 from harness.graph.analysis.host import host_reasons
-from harness.graph.analysis.samples import checked_samples, sample_inputs
+from harness.graph.analysis.samples import checked_samples, sample_inputs, valid_samples
 from harness.graph.passes.fix_inputs import fix_inputs
 from harness.graph.passes.select_outputs import select_outputs
 from harness.graph.passes.to_fp16 import choose_halves
@@ -26,6 +27,7 @@ from harness.staging import staged_file
 
 _MOST_KEPT_IN_FP32 = 64
 _PIECE, _REFERENCE, _INPUTS = "piece.onnx", "piece-fp32.onnx", "piece-inputs.npz"
+OUTPUT_FILES = (_PIECE, f"{_PIECE}.data", _REFERENCE, f"{_REFERENCE}.data", _INPUTS)
 
 
 @dataclass(frozen=True)
@@ -50,17 +52,24 @@ class Diagnosis:
 def debug(
     path: Path, options: ModelOptions, build: BuildOptions, folder: Path, emulate: bool
 ) -> Diagnosis:
-    if path.resolve() in ((folder / name).resolve() for name in (_PIECE, _REFERENCE)):
-        raise InputError(f"-o would replace the model {path}. Choose another folder.")
     model, journal = source.load(path), Journal()
     if options.outputs:
         select_outputs(model, options.outputs, journal)
     fix_inputs(model, options.shapes, options.constants, journal)
-    for feeds in checked_samples(model, list(options.samples)) or sample_inputs(model):
+    for feeds in checked_samples(model, list(options.samples)) or _seeded(model, options):
         diagnosis = _Search(options, build, folder, emulate).run(Piece(model, feeds))
         if diagnosis.stage:
             return diagnosis
     return Diagnosis()
+
+
+def _seeded(model: ir.Model, options: ModelOptions) -> list[Feeds]:
+    """The samples that `verify` draws."""
+    try:
+        prepare(static := model.clone(), ModelOptions(pin_if=options.pin_if), Journal())
+    except Exception:
+        return sample_inputs(model)  # The search names the pass that fails.
+    return valid_samples(static)
 
 
 @dataclass
@@ -108,14 +117,14 @@ class _Search:
     def _building(self, target: str) -> Trial:
         settings: dict[str, Any] = {"target": target, "arch": self.build.arch, "cache": False}
         settings["exclude"] = self.build.exclude if target == "trt" else ()
-        return partial(isolated, partial(trials.in_build, settings, self.emulate, self.halves))
+        return partial(trials.in_build, settings, self.emulate, self.halves)
 
     def _stage_of(self, piece: Piece, fault: Fault) -> str:
         if piece.model.graph[-1].name in {
             node.name for node in host_reasons(self._typed(piece).graph)
         }:
             return "host"
-        found = isolated(partial(trials.in_import, self.halves), piece)
+        found = trials.in_import(self.halves, piece)
         if found and found.kind == fault.kind:
             return "import"
         return (
@@ -155,8 +164,8 @@ class _Search:
             first += [f"--pin-if={node}={side}" for node, side in pins if node in piece.nodes]
             first += ["--dense"] * self.options.dense
         second: list[Any] = ["verify", built, "--inputs", inputs, *["--emulate"] * self.emulate]
-        if self.halves.intersection(piece.nodes):
-            # ONNX Runtime computes FP16 in FP32, so the reference is the piece before its casts.
+        if stage == "fp16":
+            # The casts are at fault, so the reference is the piece without them.
             source.save(piece.model, self.folder / _REFERENCE)
             second += ["--model", self.folder / _REFERENCE]
         lines = (

@@ -1,10 +1,10 @@
 """Ways to compute a piece, each held to ONNX Runtime on the piece as it is."""
 
-import multiprocessing
-import signal
 import tempfile
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,20 +14,23 @@ import onnx_ir as ir
 from harness import api
 from harness.compiler.importer import import_model
 from harness.compiler.plain import run_plainly
+from harness.debug.isolation import TrialError, isolated
 from harness.debug.pieces import Piece
-from harness.emulator.channel import receive, send
 from harness.emulator.fp16 import round_every_half
-from harness.errors import MachineError
-from harness.evaluate.compare import compare
+from harness.errors import MachineError, explaining_out_of_memory
+from harness.evaluate.compare import ALL_NAN, compare
+from harness.evaluate.limits import MUCH_NOISE, Limits
+from harness.evaluate.noise import measure
 from harness.evaluate.tolerance import Tolerance
-from harness.graph import ort, storage
+from harness.evaluate.verify import passes_whatever_the_noise
+from harness.graph import ort, source, storage
 from harness.graph.analysis.quantisation import output_steps
 from harness.graph.analysis.ranking import ranked_outputs
 from harness.graph.edit import all_nodes
 from harness.graph.passes.to_fp16 import narrow
 from harness.graph.prepare import prepare, prepare_for_import
-from harness.journal import Journal, log
-from harness.options import ModelOptions
+from harness.journal import Journal
+from harness.options import Feeds, ModelOptions
 
 MISMATCH = "mismatch"
 
@@ -45,18 +48,52 @@ class Fault:
 Trial = Callable[[Piece], Fault | None]
 
 
-def _fault_in(piece: Piece, results: list[np.ndarray], precision: str) -> Fault | None:
-    """Where there is no reference, there is no mismatch."""
-    try:
-        wanted = ort.open_session(piece.model, optimise=False).run(None, piece.feeds)
-    except ort.FAILURES:
+def _run(model: ir.Model, piece: Piece) -> list[np.ndarray] | None:
+    """None where ONNX Runtime cannot run it."""
+    with suppress(*ort.FAILURES), explaining_out_of_memory():
+        return ort.open_session(model, optimise=False).run(piece.outputs, piece.feeds)
+    return None
+
+
+def _fault_in(
+    piece: Piece,
+    results: list[np.ndarray] | None,
+    halves: Collection[str] = (),
+    fp16_sums: bool = False,
+    minds_noise: bool = False,
+) -> Fault | None:
+    """By `verify`'s rule. Where there is no reference, there is no mismatch.
+
+    With `minds_noise`, rounding that is large enough for `verify` to warn of is a fault too.
+    """
+    if results is None or (wanted := _run(piece.model, piece)) is None:
         return None
-    names = piece.outputs
+    names, tolerance = piece.outputs, Tolerance("fp16" if halves else "fp32", fp16_sums=fp16_sums)
     actual, expected = (dict(zip(names, arrays, strict=False)) for arrays in (results, wanted))
-    facts = ranked_outputs(piece.model, names), output_steps(piece.model, names)
-    wrong = [c for c in compare(actual, expected, Tolerance(precision), *facts) if not c.passed]
-    detail = wrong and f"in '{wrong[0].name}', {wrong[0].note}"
-    return Fault(MISMATCH, detail, [c.name for c in wrong]) if detail else None
+    steps = output_steps(piece.model, names)
+    facts = actual, expected, tolerance, ranked_outputs(piece.model, names), steps
+    if passes_whatever_the_noise(compare(*facts)):
+        return None
+    limits = _limits(piece, expected, tolerance, halves)
+    wrong = {c.name: c.note for c in compare(*facts, limits) if not c.passed and c.note != ALL_NAN}
+    for name, limit in limits.items() if minds_noise and limits else ():
+        if (limit.noise or 0) > MUCH_NOISE and name not in steps:
+            wrong.setdefault(name, f"rounding moves the values by {limit.noise:.0%}")
+    first = next(iter(wrong), None)
+    return Fault(MISMATCH, f"in '{first}', {wrong[first]}", list(wrong)) if first else None
+
+
+def _limits(
+    piece: Piece, expected: Feeds, tolerance: Tolerance, halves: Collection[str]
+) -> Limits | None:
+    try:
+        with explaining_out_of_memory():
+            prepare(model := piece.model.clone(), ModelOptions(), Journal())
+            return measure(model, [piece.feeds], [expected], tolerance, halves)[0].limits
+    except MachineError:
+        raise
+    except Exception:
+        return None  # The pass that is at fault may fail here too.
 
 
 def _failure(error: Exception, step: str = "") -> Fault:
@@ -68,24 +105,22 @@ def in_passes(options: ModelOptions, target: str, piece: Piece) -> Fault | None:
     model, faults, steps = piece.model.clone(), list[Fault](), ["fix_inputs"]
 
     def check(coming: str) -> None:
-        if not faults:
-            try:
-                results = ort.open_session(model, optimise=False).run(piece.outputs, piece.feeds)
-            except ort.FAILURES:
-                results = None  # What ONNX Runtime cannot run is judged by the build.
-            if results and (fault := _fault_in(piece, results, "fp32")):
-                faults.append(replace(fault, step=steps[-1]))
+        # What ONNX Runtime cannot run is judged by the build.
+        if not faults and (fault := _fault_in(piece, _run(model, piece))):
+            faults.append(replace(fault, step=steps[-1]))
         steps.append(coming)
 
     present = {node.name for node in all_nodes(model)}
     pins = {node: branch for node, branch in options.pin_if.items() if node in present}
     journal = Journal(before_pass=check)
     try:
-        prepare(
-            model, ModelOptions(samples=[piece.feeds], pin_if=pins, dense=options.dense), journal
-        )
-        prepare_for_import(model, target, journal)
-        check("")
+        with explaining_out_of_memory():
+            own = ModelOptions(samples=[piece.feeds], pin_if=pins, dense=options.dense)
+            prepare(model, own, journal)
+            prepare_for_import(model, target, journal)
+            check("")
+    except MachineError:
+        raise
     except Exception as error:
         faults.append(_failure(error, steps[-1]))
     return faults[0] if faults else None
@@ -102,68 +137,52 @@ def narrowed(piece: Piece, halves: Collection[str]) -> ir.Model:
 def in_fp16(halves: Collection[str], piece: Piece) -> Fault | None:
     """FP16's rounding alone, with no kernel of ours."""
     round_every_half(model := narrowed(piece, halves))
-    try:
-        results = ort.open_session(model, optimise=False).run(None, piece.feeds)
-    except ort.FAILURES:
-        return None
-    return _fault_in(piece, results, "fp16")
+    return _fault_in(piece, _run(model, piece), halves, minds_noise=True)
 
 
 def in_import(halves: Collection[str], piece: Piece) -> Fault | None:
-    prepare(model := narrowed(piece, halves), ModelOptions(), Journal())
-    try:
-        module = import_model(model).module
-    except Exception as error:
-        return _failure(error)
-    try:
-        results = run_plainly(module, [piece.feeds[str(v.name)] for v in model.graph.inputs])
-    except Exception:
-        return None  # TVM's own lowering lacks much, which says nothing of the import.
-    return _fault_in(piece, results, "fp16" if halves else "fp32")
+    return _in_isolation(_import_and_run, piece, halves)
 
 
 def in_build(
     settings: dict[str, Any], emulate: bool, halves: Collection[str], piece: Piece
 ) -> Fault | None:
     """`settings` are for `harness.compile`."""
+    work, target = partial(_build_and_run, settings, emulate), settings["target"]
+    return _in_isolation(work, piece, halves, target != "cpu", target == "trt" and not emulate)
+
+
+def _in_isolation(
+    work: Callable[[Path, Feeds], list[np.ndarray] | None],
+    piece: Piece,
+    halves: Collection[str],
+    uses_cuda: bool = False,
+    fp16_sums: bool = False,
+) -> Fault | None:
     with tempfile.TemporaryDirectory() as folder:
         storage.write(narrowed(piece, halves), path := Path(folder, "piece.onnx"))
         try:
-            with api.load(
-                api.compile(path, output=Path(folder, "built"), **settings), emulate=emulate
-            ) as session:
-                results = session.run(None, piece.feeds)
-        except MachineError:
-            raise
-        except Exception as error:
-            return _failure(error)
-    return _fault_in(piece, results, "fp16" if halves else "fp32")
+            results = isolated(partial(work, path, piece.feeds), uses_cuda)
+        except TrialError as error:
+            return Fault(error.kind, error.detail)
+    return _fault_in(piece, results, halves, fp16_sums)
 
 
-def isolated(trial: Trial, piece: Piece) -> Fault | None:
-    """In a process of its own, since a faulty kernel may crash it."""
-    context = multiprocessing.get_context("fork")
-    ours, theirs = context.Pipe()
+def _import_and_run(path: Path, feeds: Feeds) -> list[np.ndarray] | None:
+    prepare(model := source.load(path), ModelOptions(), Journal())
+    module = import_model(model).module
+    try:
+        with explaining_out_of_memory():
+            return run_plainly(module, [feeds[str(value.name)] for value in model.graph.inputs])
+    except MachineError:
+        raise
+    except Exception:
+        return None  # TVM's own lowering lacks much, which says nothing of the import.
 
-    def work() -> None:
-        log.disabled = True
-        try:
-            fault = trial(piece)
-        except MachineError as error:
-            fault = _failure(error)
-        send(theirs, {"fault": fault and vars(fault)}, [])
 
-    with ours:
-        with theirs:
-            (process := context.Process(target=work)).start()
-        try:
-            found = receive(ours)[0]["fault"]
-        except EOFError:
-            process.join()
-            if (status := process.exitcode or 0) >= 0:
-                raise RuntimeError("A trial failed; its traceback is above.") from None
-            return Fault(name := signal.Signals(-status).name, f"the process ended with {name}")
-        process.join()
-    if found and found["kind"] == MachineError.__name__:
-        raise MachineError(found["detail"])
-    return found and Fault(**found)
+def _build_and_run(
+    settings: dict[str, Any], emulate: bool, path: Path, feeds: Feeds
+) -> list[np.ndarray]:
+    built = api.compile(path, output=path.with_name("built"), **settings)
+    with api.load(built, emulate=emulate) as session:
+        return session.run(None, feeds)

@@ -6,12 +6,23 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from harness.evaluate.bands import Bands
+from harness.evaluate.limits import (
+    KINDS_OF_MEAN,
+    MUCH_NOISE,
+    Limit,
+    Limits,
+    limit_of,
+    mean_errors,
+    relative_size,
+)
 from harness.evaluate.rows import match_rows
-from harness.evaluate.tolerance import MOST_STEPS, Tolerance, step_of
+from harness.evaluate.tolerance import Tolerance
 from harness.options import Feeds, format_shape
 
-# Rounding scatters. An error that is near the limit everywhere is a bias, and so a fault.
-_LARGEST_MEAN_SHARE, _ENOUGH_TO_AVERAGE = 0.25, 64
+ALL_NAN = "the reference is all NaN, so there is nothing to match"
+# However noisy the reference is, errors of this share of the values are no match. Zeros have 1.
+_LARGEST_RELATIVE_ERROR, _ENOUGH_TO_AVERAGE = 0.5, 8
 _HUGE = float(np.finfo(np.float32).max)  # JSON has no infinity.
 
 
@@ -33,17 +44,19 @@ def compare(
     tolerance: Tolerance,
     ranked: Mapping[str, set[int | None]] | None = None,
     steps: Mapping[str, float | None] | None = None,
+    limits: Limits | None = None,
 ) -> list[Comparison]:
-    """`steps` are those of a quantised model's outputs."""
-    given = steps if steps and tolerance.is_default else {}
-    units = {name: step_of(expected[name], step) for name, step in given.items()}
-    allowed = {name: tolerance.allowed(array, units.get(name)) for name, array in expected.items()}
+    """`steps` are those of a quantised model's outputs. `limits` are measured for `expected`;
+    without them, an output must lie within the floor that every limit starts from."""
+    steps = steps or {}
+    if limits is None or not tolerance.is_default:
+        limits = {name: limit_of(array, tolerance, steps, name) for name, array in expected.items()}
+    allowed = {name: limit.largest for name, limit in limits.items()}
 
     def one(name: str, array: np.ndarray) -> Comparison:
-        result = _compare(name, array, expected[name], allowed[name], tolerance.is_default)
-        if result.passed and np.any(units.get(name, 0)):
-            count = result.tolerance_used * MOST_STEPS
-            return replace(result, note=f"within {count:.1f} quantisation steps")
+        result = _compare(name, array, expected[name], limits[name])
+        if result.passed and tolerance.is_default and (step := steps.get(name)):
+            return replace(result, note=f"within {result.max_error / step:.1f} quantisation steps")
         return result
 
     results = {name: one(name, actual[name]) for name in expected}
@@ -83,9 +96,7 @@ def _row_groups(
     return groups
 
 
-def _compare(
-    name: str, actual: np.ndarray, expected: np.ndarray, allowed: np.ndarray, checks_bias: bool
-) -> Comparison:
+def _compare(name: str, actual: np.ndarray, expected: np.ndarray, limit: Limit) -> Comparison:
     if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
         got, wanted = (f"{array.dtype} {format_shape(array.shape)}" for array in (actual, expected))
         return Comparison(name, False, _HUGE, _HUGE, _HUGE, f"is {got}, and should be {wanted}")
@@ -93,12 +104,12 @@ def _compare(
         return Comparison(name, True, 0, 0, 0)
     with np.errstate(all="ignore"):
         is_same = (actual == expected) | ((actual != actual) & (expected != expected))
-        distance = np.abs(actual.astype(float) - expected.astype(float))
+        difference = np.where(is_same, 0, actual.astype(float) - expected.astype(float))
         least = 0 if expected.dtype.kind == "f" else 1  # Large integers may be one float.
         error = np.where(
-            is_same, 0, np.nan_to_num(np.maximum(distance, least), nan=_HUGE, posinf=_HUGE)
+            is_same, 0, np.nan_to_num(np.maximum(abs(difference), least), nan=_HUGE, posinf=_HUGE)
         )
-        share = np.minimum(np.where(is_same, 0, error / allowed), _HUGE)
+        share = np.minimum(np.where(is_same, 0, error / limit.largest), _HUGE)
     note = ""
     if share.max() > 1:
         worst = tuple(map(int, np.unravel_index(share.argmax(), share.shape)))
@@ -106,8 +117,28 @@ def _compare(
             f"{np.count_nonzero(share > 1)} of {share.size} values are off; at {list(worst)} "
             f"it gives {actual[worst]:.6g} for {expected[worst]:.6g}"
         )
-    elif checks_bias and share.size >= _ENOUGH_TO_AVERAGE and share.mean() > _LARGEST_MEAN_SHARE:
-        note = f"the mean error is {share.mean():.0%} of the limit, which rounding does not explain"
+    elif np.all(expected != expected):
+        note = ALL_NAN
+    elif share.any():
+        note = _systematic_error(difference, expected, limit)
     return Comparison(
         name, not note, float(error.max()), float(error.mean()), float(share.max()), note
     )
+
+
+def _systematic_error(difference: np.ndarray, expected: np.ndarray, limit: Limit) -> str:
+    """Rounding scatters, so errors that each pass may still be too many, or all on one side."""
+    if limit.unit is None or limit.means is None:
+        return ""
+    bands = Bands(expected)
+    found = np.abs(np.concatenate(mean_errors(bands, difference / limit.unit), axis=1))
+    if np.any(is_over := found > limit.means):
+        with np.errstate(divide="ignore"):
+            shares = np.divide(found, limit.means, out=np.zeros(found.shape), where=is_over)
+        kind, group = np.unravel_index(shares.argmax(), shares.shape)
+        what, where = KINDS_OF_MEAN[kind], bands.describe(int(group))
+        return f"the {what} in {where} is {shares.max():.0%} of what rounding explains"
+    is_noisy = (limit.noise or 0) > MUCH_NOISE and expected.size >= _ENOUGH_TO_AVERAGE
+    if is_noisy and (share := relative_size(bands, abs(difference))) > _LARGEST_RELATIVE_ERROR:
+        return f"the errors are {share:.0%} of the values, which is no match at any noise"
+    return ""

@@ -1,5 +1,7 @@
 """The original model under ONNX Runtime, taking and giving what an artifact does."""
 
+import hashlib
+import io
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -12,19 +14,20 @@ import onnx_ir as ir
 
 from harness.arrays import read_arrays
 from harness.artifact import Artifact, TensorSpec
-from harness.errors import InputError
+from harness.errors import InputError, explaining_out_of_memory
+from harness.evaluate.noise import Measurement, fp16_nodes, measure
 from harness.evaluate.runner import Runner
+from harness.evaluate.tolerance import Tolerance
 from harness.graph import ort, source
 from harness.graph.analysis.quantisation import output_steps
 from harness.graph.analysis.ranking import ranked_outputs
-from harness.graph.analysis.samples import sample_tensor
+from harness.graph.analysis.samples import sample_tensor, valid_samples
 from harness.graph.edit import all_nodes
 from harness.graph.passes.select_outputs import select_outputs
-from harness.journal import Journal
-from harness.options import Feeds
+from harness.graph.prepare import drop_guards, prepare
+from harness.journal import Journal, log
+from harness.options import Feeds, ModelOptions
 from harness.sources import locate
-
-_LARGEST_SETTING = 8  # Smaller tensors may decide a shape, as Resize's scales do.
 
 
 @dataclass(frozen=True)
@@ -54,7 +57,8 @@ class Reference:
                     "name the model to compare with by --model."
                 )
             warnings.append(f"{path} is not the file that the artifact was built from.")
-        constants = read_arrays(artifact.folder / manifest.constants) if manifest.constants else {}
+        stored = manifest.constants
+        constants = read_arrays(io.BytesIO(artifact.read(stored))) if stored else {}
         outputs = [spec.name for spec in manifest.outputs]
         rewriting = artifact.build_record.get("rewriting", {})
         return cls(path, manifest.inputs, outputs, constants, warnings, rewriting=rewriting)
@@ -62,6 +66,10 @@ class Reference:
     @cached_property
     def _model(self) -> ir.Model:
         return source.load(self.path)
+
+    @property
+    def _is_cut(self) -> bool:
+        return [value.name for value in self._model.graph.outputs] != list(self.outputs)
 
     @cached_property
     def ranked(self) -> dict[str, set[int | None]]:
@@ -72,21 +80,29 @@ class Reference:
         return output_steps(self._model, self.outputs)
 
     def samples(self, count: int = 2) -> list[Feeds]:
+        """Seeded ones that the model and its pinned branches accept. There may be fewer."""
+        drawn = [self.drawn(seed) for seed in range(count)]
+        try:
+            model = self._static([], dense=False)
+        except InputError:
+            return drawn  # Another model than the build's, by --model, need not compile.
+        pairs = zip(drawn, valid_samples(model, count), strict=False)
+        return [{name: valid.get(name, plain[name]) for name in plain} for plain, valid in pairs]
+
+    def drawn(self, seed: int) -> Feeds:
+        """A seeded sample that is not checked to be valid."""
         values = {value.name: value for value in self._model.graph.inputs}
         if unknown := [spec.name for spec in self.inputs if spec.name not in values]:
             raise InputError(f"{self.path} has no input named {', '.join(unknown)}.")
-        return [
-            {
-                spec.name: sample_tensor(values[spec.name], spec.shape, seed, position)
-                for position, spec in enumerate(self.inputs)
-            }
-            for seed in range(count)
-        ]
+        return {
+            spec.name: sample_tensor(values[spec.name], spec.shape, seed, position)
+            for position, spec in enumerate(self.inputs)
+        }
 
     def open(self, **settings: Any) -> Any:
         """The file itself, unless --outputs cut the model within."""
         model: Any = self.path
-        if [value.name for value in self._model.graph.outputs] != list(self.outputs):
+        if self._is_cut:
             cut = source.load(self.path)
             select_outputs(cut, self.outputs, Journal())
             model = cut
@@ -106,20 +122,54 @@ class Reference:
             value.shape = value.type = None
         return model
 
-    def nudged(self, random: np.random.Generator) -> Runner:
-        """With its float32 weights and inputs changed in their last bit."""
+    def answers(self, samples: Sequence[Feeds], spare: Feeds | None = None) -> list[Feeds]:
+        """The outputs for each sample, and then for `spare` if the model takes it."""
+        runner = self.runner()
+        results = [runner.run(feeds) for feeds in samples]
+        if spare is not None:
+            with suppress(InputError):
+                results.append(runner.run(spare))
+        return [dict(zip(self.outputs, arrays, strict=True)) for arrays in results]
 
-        def nudge(array: np.ndarray) -> np.ndarray:
-            if array.dtype != np.float32 or array.size <= _LARGEST_SETTING:
-                return array
-            return np.nextafter(array, array * random.choice([0, 2], array.shape).astype("f4"))
+    def measure(
+        self, samples: Sequence[Feeds], answers: Sequence[Feeds], tolerance: Tolerance
+    ) -> list[Measurement]:
+        """The limits for each sample. They are kept, since `bench` checks several runners."""
+        key = tolerance, *(_digest(feeds) for feeds in samples)
+        if key not in self._measured:
+            log.info("Measuring how far the reference moves under rounding")
+            try:
+                self._measured[key] = self._measure(samples, answers, tolerance)
+            except (InputError, *ort.FAILURES) as error:
+                cause = f"The limits allow for no rounding, since it could not be measured: {error}"
+                self._measured[key] = [Measurement(None, [cause]) for _ in samples]
+        return self._measured[key]
 
-        model = self._tidied()
-        for value in model.graph.initializers.values():
-            if value.dtype == ir.DataType.FLOAT and value.const_value is not None:
-                value.const_value = ir.Tensor(nudge(value.const_value.numpy()), name=value.name)
-        plain = self.runner(session=ort.open_session(model, optimise=False))
-        return Runner(plain.name, lambda feeds: plain.run({k: nudge(x) for k, x in feeds.items()}))
+    @explaining_out_of_memory()
+    def _measure(
+        self, samples: Sequence[Feeds], answers: Sequence[Feeds], tolerance: Tolerance
+    ) -> list[Measurement]:
+        drop_guards(model := self._static(samples, self.rewriting.get("dense", False)))
+        kept = self.rewriting.get("keep_fp32", ())
+        halves = fp16_nodes(model, kept) if tolerance.precision == "fp16" else set()
+        return measure(model, samples, answers, tolerance, halves)
+
+    @cached_property
+    def _measured(self) -> dict[tuple[object, ...], list[Measurement]]:
+        return {}
+
+    def _static(self, samples: Sequence[Feeds], dense: bool) -> ir.Model:
+        """The graph that a build starts from, before any casts."""
+        options = ModelOptions(
+            {spec.name: spec.shape for spec in self.inputs},
+            self.constants,
+            self.outputs if self._is_cut else (),
+            samples=samples,
+            pin_if=self.rewriting.get("pin_if", {}),
+            dense=dense,
+        )
+        prepare(model := source.load(self.path), options, Journal())
+        return model
 
     def runner(self, name: str = "ONNX Runtime", session: Any = None) -> Runner:
         # Its integer kernels round otherwise than the model says, and may saturate.
@@ -147,3 +197,7 @@ class Reference:
                     sizes.add((dim.value, size))
         names = [name for name, _ in sizes]
         return {name: size for name, size in sizes if names.count(name) == 1}
+
+
+def _digest(feeds: Feeds) -> tuple[object, ...]:
+    return tuple((name, hashlib.sha256(array.tobytes()).digest()) for name, array in feeds.items())

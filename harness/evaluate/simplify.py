@@ -38,11 +38,7 @@ class _MismatchError(Exception):
 def simplify(
     path: Path, output: Path, options: ModelOptions, dissolve_splits: bool, strict: bool = False
 ) -> Simplified:
-    if output.exists() and output.samefile(path):
-        raise InputError(f"-o would replace the model {path}. Choose another name.")
     journal, model = Journal(), source.load(path)
-    if storage.data_file(output).resolve() in map(Path.resolve, model.meta["files"]):
-        raise InputError(f"-o would replace the weights of {path}. Choose another name.")
     before = count_operators(model)
     fixed = [value for value in model.graph.inputs if value.name in options.constants]
     prepare(model, options, journal)
@@ -54,7 +50,8 @@ def simplify(
     inputs: list[TensorSpec] = list(map(spec_of, model.graph.inputs))
     outputs = [str(value.name) for value in model.graph.outputs]
     constants = {str(v.name): data for v in fixed if (data := constant_of(v)) is not None}
-    original, check = Reference(path, inputs, outputs, constants), None
+    rewriting = {"pin_if": options.pin_if, "dense": options.dense, "keep_fp32": options.keep_fp32}
+    original, check = Reference(path, inputs, outputs, constants, rewriting=rewriting), None
     samples = checked_samples(model, list(options.samples))
     written: str | None = str(output)
     try:

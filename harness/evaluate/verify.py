@@ -6,7 +6,11 @@ from dataclasses import replace
 import numpy as np
 
 from harness.artifact import Artifact
+from harness.checks import BadValueError
+from harness.errors import InputError
 from harness.evaluate.compare import Comparison, compare
+from harness.evaluate.limits import MUCH_NOISE, SHARE_OF_FLOOR
+from harness.evaluate.noise import Measurement
 from harness.evaluate.reference import Reference
 from harness.evaluate.results import Verification
 from harness.evaluate.runner import Runner
@@ -15,29 +19,46 @@ from harness.journal import log
 from harness.options import Feeds
 from harness.runtime.feeds import specialisation_for
 
-_NUDGES = 3
-
 
 def verify(
     runner: Runner, reference: Reference, tolerance: Tolerance, samples: Sequence[Feeds] = ()
 ) -> Verification:
     """With no samples, on two seeded ones."""
-    samples = list(samples) or reference.samples()
-    oracle, worst, answers = reference.runner(), dict[str, Comparison](), []
+    is_seeded, samples, results = not samples, list(samples) or reference.samples(), []
     for index, feeds in enumerate(samples):
         log.info("Checking %s on sample %d of %d", runner.name, index + 1, len(samples))
-        actual = dict(zip(reference.outputs, runner.run(feeds), strict=True))
-        answers.append(dict(zip(reference.outputs, oracle.run(feeds), strict=True)))
-        for result in compare(actual, answers[-1], tolerance, reference.ranked, reference.steps):
-            worst[result.name] = max(worst.get(result.name, result), result, key=_badness)
-    if len(answers) == 1:
-        moved = oracle.run(_disturbed(samples[0], reference))
-        answers.append(dict(zip(reference.outputs, moved, strict=True)))
-    warnings = [*reference.warnings, *_weaknesses(answers, tolerance)]
-    results = list(worst.values())
-    if unsteady := [r.name for r in results if not r.passed and r.name in reference.steps]:
-        warnings += _own_noise(reference, tolerance, samples, answers, unsteady)
-    return Verification(all(result.passed for result in results), len(samples), results, warnings)
+        try:
+            results.append(dict(zip(reference.outputs, runner.run(feeds), strict=True)))
+        except BadValueError as error:
+            if not is_seeded:
+                raise
+            raise InputError(
+                f"The seeded samples do not suit node '{error.node}'. Give real ones with --inputs."
+            ) from error
+    answers = reference.answers(samples, None if samples[1:] else _disturbed(samples[0], reference))
+    facts = tolerance, reference.ranked, reference.steps
+
+    def compared(measured: Sequence[Measurement]) -> list[list[Comparison]]:
+        triples = zip(results, answers, measured, strict=False)
+        return [compare(got, wanted, *facts, own.limits) for got, wanted, own in triples]
+
+    measured = [Measurement(None) for _ in samples]
+    found = compared(measured)
+    if tolerance.is_default and not all(map(passes_whatever_the_noise, found)):
+        measured = reference.measure(samples, answers[: len(samples)], tolerance)
+        found = compared(measured)
+    warnings = [*reference.warnings, *weaknesses(answers, tolerance, measured)]
+    for comparisons, own in zip(found, measured, strict=True):
+        if not all(result.passed for result in comparisons):
+            warnings += own.causes
+    worst = [max(same, key=_badness) for same in zip(*found, strict=True)]
+    passed = all(result.passed for result in worst)
+    return Verification(passed, len(samples), worst, list(dict.fromkeys(warnings)))
+
+
+def passes_whatever_the_noise(comparisons: Sequence[Comparison]) -> bool:
+    """For comparisons with no measured limits. Most FP32 builds do, which spares measuring."""
+    return all(c.passed and c.tolerance_used <= SHARE_OF_FLOOR for c in comparisons)
 
 
 def verify_artifact(
@@ -64,51 +85,38 @@ def verify_artifact(
     )
 
 
-def _own_noise(
-    reference: Reference,
-    tolerance: Tolerance,
-    samples: Sequence[Feeds],
-    answers: Sequence[Feeds],
-    names: Sequence[str],
-) -> list[str]:
-    """A deep quantised model can turn one rounding into many steps. This changes no verdict."""
-    random, results = np.random.default_rng(0), []
-    for runner in (reference.nudged(random) for _ in range(_NUDGES)):
-        for feeds, answer in zip(samples, answers, strict=False):
-            moved = dict(zip(reference.outputs, runner.run(feeds), strict=True))
-            results += compare(moved, answer, tolerance, reference.ranked, reference.steps)
-    errors = {n: [r.max_error for r in results if r.name == n and not r.passed] for n in names}
-    return [
-        f"ONNX Runtime fails this check against itself: '{name}' moves by {max(found):.3g} when "
-        "the weights and inputs change in their last bit. An error of that size may be the "
-        "model's own rounding. Judge it with --atol, or by your task's accuracy."
-        for name, found in errors.items()
-        if found
-    ]
-
-
 def _badness(result: Comparison) -> tuple[bool, float]:
     return not result.passed, result.tolerance_used
 
 
 def _disturbed(feeds: Feeds, reference: Reference) -> Feeds:
-    """Other valid inputs: integers may mean anything, so they are only moved."""
-    seeded = reference.samples()[-1]
+    """Other inputs: integers may mean anything, so they are only moved."""
+    seeded = reference.drawn(1)
     return {
-        name: seeded[name] if array.dtype.kind == "f" else np.roll(array, 1)
+        name: seeded.get(name, array) if array.dtype.kind == "f" else np.roll(array, 1)
         for name, array in feeds.items()
     }
 
 
-def _weaknesses(answers: Sequence[Feeds], tolerance: Tolerance) -> list[str]:
+def weaknesses(
+    answers: Sequence[Feeds], tolerance: Tolerance, measured: Sequence[Measurement]
+) -> list[str]:
+    """Why a match would prove little."""
     warnings = []
-    for result in compare(answers[0], answers[-1], tolerance):
-        arrays = [answer[result.name] for answer in answers]
-        if result.passed:
+    for result in compare(answers[-1], answers[0], tolerance, limits=measured[0].limits):
+        name = result.name
+        noise = max(float(m.limits[name].noise or 0) if m.limits else 0 for m in measured)
+        if noise > MUCH_NOISE:
             warnings.append(
-                f"The reference for '{result.name}' does not move with the input, so a match "
+                f"Measured against itself, the reference for '{name}' moves by {noise:.0%} of its "
+                "values under rounding alone. Only a larger fault can show, so a match proves "
+                "little. Judge the build by your task's accuracy too."
+            )
+        elif result.passed and answers[1:]:
+            warnings.append(
+                f"The reference for '{name}' does not move with the input, so a match "
                 "proves little. Give real inputs with --inputs."
             )
-        if not all(np.isfinite(array).all() for array in arrays):
-            warnings.append(f"The reference for '{result.name}' holds NaN or infinity.")
+        if not all(np.isfinite(answer[name]).all() for answer in answers):
+            warnings.append(f"The reference for '{name}' holds NaN or infinity.")
     return warnings

@@ -7,6 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import harness
+from harness.bundle.write import write_bundle
 from harness.machine import package_folder
 from tests.support import cli, cli_json
 
@@ -49,6 +51,20 @@ def test_a_wrong_answer_fails_and_is_not_timed(bundle, bare, tmp_path):
     np.savez(copy / "outputs.npz", **{k: v + 1 for k, v in np.load(bundle / "outputs.npz").items()})
     assert not bare(copy, "verify", status=1)[0]["passed"]
     assert "not timed" in bare(copy, "bench", status=1)[0]["error"]
+
+
+def test_a_bundle_keeps_its_own_files_and_its_json(bundle, bare):
+    assert bare(bundle, "run", "-o", bundle / "artifact" / "model.so", status=2)[0]["error"]
+    assert "--bogus" in bare(bundle, "run", "--bogus", status=2)[0]["error"]
+
+
+def test_an_fp16_bundle_has_its_measured_limits(small_model, bare, tmp_path):
+    built = harness.compile(small_model, "cpu", tmp_path / "built", precision="fp16")
+    write_bundle(built.artifact, folder := tmp_path / "bundle", None, [], None)
+    assert bare(folder, "verify")[0]["outputs"][0]["max_error"] > 1e-4
+    answers = dict(np.load(folder / "outputs.npz"))
+    np.savez(folder / "outputs.npz", **{name: y * 1.01 for name, y in answers.items()})
+    assert not any(y["passed"] for y in bare(folder, "verify", status=1)[0]["outputs"])
 
 
 def test_only_a_bundle_is_replaced(bundle, cpu_artifact, tmp_path):

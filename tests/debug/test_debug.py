@@ -5,6 +5,7 @@ import shlex
 import signal
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import onnx
@@ -15,9 +16,11 @@ import harness
 from harness.compiler.cpu import vectors
 from harness.compiler.importer.node import CONVERTERS
 from harness.compiler.offload import entries, table  # noqa: F401
+from harness.debug import isolation
 from harness.debug.run import debug
 from harness.graph.passes import fold_constants
 from harness.host import OPERATORS
+from harness.machine import find_gpu
 from harness.options import BuildOptions, ModelOptions
 from models.network import Network
 from tests.support import cli, save
@@ -78,6 +81,7 @@ def test_a_fault_that_only_a_fused_kernel_has(tmp_path, monkeypatch, crashes):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(bool(find_gpu()), reason="trials on a GPU do not inherit the planted fault")
 def test_a_wrong_export(tmp_path, monkeypatch):
     wrong = table.Entry(lambda graph, call: graph.node("Erf", *call.args), table.FLOATS, False)
     monkeypatch.setitem(table.TABLE, "relax.tanh", wrong)
@@ -115,3 +119,21 @@ def test_an_fp16_overflow(tmp_path):
     assert len(kept) == 2 and all(name.startswith("/planted/") for name in kept)
     built = harness.compile(path, "cpu", tmp_path / "kept", precision="fp16", keep_fp32=kept)
     cli("verify", built.artifact, "--inputs", tmp_path / "in.npz", check=True)
+
+
+def test_fp16_rounding_that_swamps_the_values(tmp_path):
+    path = deep(tmp_path, lambda net, x: net.op("Sub", net.op("Add", x, 2000.0), 2000.0))
+    found = diagnose(path, precision="fp16")
+    assert found.stage == "fp16" and found.node.startswith("/planted/") and found.flag
+
+
+def test_trials_on_a_gpu_inherit_the_imports_and_nothing_else(monkeypatch):
+    monkeypatch.setattr(isolation, "find_gpu", lambda: "a GPU")
+    monkeypatch.setattr(isolation, "inherited", "CUDA's state", raising=False)
+    state = (
+        "(lambda m: (hasattr(m['harness.debug.isolation'], 'inherited'), 'tvm' in m, m['torch']))"
+    )
+    probe = partial(eval, f"{state}(__import__('sys').modules)")
+    assert isolation.isolated(probe, uses_cuda=True) == (False, True, None)
+    with pytest.raises(isolation.TrialError, match="SIGKILL"):
+        isolation.isolated(partial(signal.raise_signal, signal.SIGKILL), uses_cuda=True)
