@@ -79,4 +79,6 @@ class EmulatedDevice(Device):
 
     def raise_fault(self) -> None:
         if fault := self.library.emulator_fault():
+            if fault == b"out of memory":
+                raise MachineError("The emulator is out of memory.")
             raise EmulationError(f"The emulator caught {fault.decode(errors='replace')}.")

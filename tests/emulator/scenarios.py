@@ -50,6 +50,12 @@ def _model(artifact):
     return ir.to_proto(ir.load(artifact.build_record["source"]["path"]))
 
 
+def one_call(device, artifact):
+    session = Session(artifact, open_on_gpu(artifact, device))
+    feeds = random_feeds(session.get_inputs())
+    assert_close(session.run(None, feeds), expected(_model(artifact), feeds))
+
+
 def missing_wait(device, artifact):
     session = Session(artifact, open_on_gpu(artifact, device))
     session.executor.synchronise = lambda: None

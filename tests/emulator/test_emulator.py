@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -5,7 +6,9 @@ import numpy as np
 import pytest
 
 import harness
-from tests.support import ROOT, assert_close, expected, random_feeds, save
+from harness.emulator.host_build import DRIVER, RUNTIME
+from harness.toolchain import cuda_file, cxx
+from tests.support import ROOT, assert_close, cli, expected, random_feeds, save
 
 
 def play(scenario, artifact):
@@ -51,4 +54,25 @@ def test_what_a_gpu_forbids_fails(trt_artifact, scenario, message):
 def test_paths_that_need_device_memory(tmp_path, scenario):
     path = save("g (float[5] x) => (float[5] y) { y = Tanh(x) }", tmp_path)
     result = play(scenario, harness.compile(path, "trt", tmp_path / "out").artifact)
+    assert result.returncode == 0, result.stderr
+
+
+def test_nvidias_libraries_may_be_loaded_first(mixed_artifact, tmp_path, monkeypatch):
+    """As by PyTorch's CUDA build, which tvm_ffi imports. The driver here finds no GPU."""
+    runtime, driver = cuda_file(f"lib/{RUNTIME}"), tmp_path / DRIVER
+    command = [cxx(), "-shared", f"-Wl,-soname,{DRIVER}", "-x", "c++", "-", "-o", driver]
+    failing = "".join(
+        f'extern "C" int {name}() {{ return 100; }}' for name in ("cuInit", "cuModuleLoadData")
+    )
+    subprocess.run(command, input=failing, text=True, check=True)
+    (tmp_path / "torch.py").write_text(
+        "import ctypes, sys\n"
+        f"for path in {[str(runtime), str(driver)]}: ctypes.CDLL(path, ctypes.RTLD_GLOBAL)\n"
+        "print('CUDA is loaded', file=sys.stderr)\n"
+        "raise ImportError\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    result = play("one_call", mixed_artifact)
+    assert result.returncode == 0 and "CUDA is loaded" in result.stderr, result.stderr
+    result = cli("verify", mixed_artifact, "--emulate")
     assert result.returncode == 0, result.stderr
