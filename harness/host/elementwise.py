@@ -116,4 +116,4 @@ def hard_sigmoid(call: Call, x: Any) -> Any:
 def gelu(call: Call, x: Any) -> Any:
     if call.attr("approximate") == "tanh":
         return x * _sigmoid(2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))
-    return x * (1 + _erf(x / math.sqrt(2))) / 2
+    return x / 2 * (1 + _erf(x / math.sqrt(2)))

@@ -94,3 +94,8 @@ def test_extremes_of_infinities(tmp_path):
     text = """g (float[2] x) => (float high, int64 place) {
         high = ReduceMax<keepdims=0>(x)  place = ArgMax<keepdims=0>(x) }"""
     check_build(save(text, tmp_path), tmp_path, "cpu", [{"x": np.float32([-np.inf] * 2)}])
+
+
+def test_hardmax_of_a_row_that_is_all_masked(tmp_path):
+    path = save("g (float[2,3] x) => (float[2,3] y) { y = Hardmax(x) }", tmp_path)
+    check_build(path, tmp_path, "cpu", [{"x": np.float32([[-np.inf] * 3, [-np.inf, 2, 1]])}])

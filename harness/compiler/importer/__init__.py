@@ -1,6 +1,7 @@
 """ONNX to Relax, node by node, remembering which node each binding came from."""
 
 from harness.compiler.importer import (  # noqa: F401  Each adds to the table of converters.
+    einsum,
     elementwise,
     indexing,
     layers,

@@ -8,6 +8,7 @@ from tvm.relax import op as R
 
 from harness.compiler.dataflow import Expr, constant, shape_of
 from harness.compiler.importer.node import Node, converts
+from harness.compiler.importer.norms import place_of_extreme
 from harness.options import Shape
 
 
@@ -70,17 +71,21 @@ def _with_bias(node: Node, result: Expr) -> Expr:
 
 
 def convolved(node: Node, x: Expr, weights: Expr) -> Expr:
+    return node.reshape(_lifted_convolution(node, x, weights), node.out_shape())
+
+
+def _lifted_convolution(node: Node, x: Expr, weights: Expr) -> Expr:
     x, weights = node.emit(x), node.emit(weights)
     window = _window(node, shape_of(weights)[2:])
     operator = R.nn.conv2d if len(window.kernel) == 2 else R.nn.conv3d
     settings = window.strides, window.before + window.after, window.dilations, node.attr("group", 1)
     lifted = (node.reshape(t, (*shape_of(t)[:2], *_spatial(shape_of(t)))) for t in (x, weights))
-    return node.reshape(operator(*lifted, *settings), node.out_shape())
+    return operator(*lifted, *settings)
 
 
 @converts("Conv")
 def conv(node: Node) -> Expr:
-    return _with_bias(node, convolved(node, node[0], node[1]))
+    return _with_bias(node, _lifted_convolution(node, node[0], node[1]))
 
 
 @converts("ConvTranspose")
@@ -139,7 +144,8 @@ def _places_of_maxima(node: Node, window: Window) -> Expr:
     named = np.ravel_multi_index(
         tuple(at), sizes, "clip", "F" if node.attr("storage_order", 0) else "C"
     )
-    winners = R.add(R.argmax(taps, 2), constant(np.arange(len(named)) * named.shape[1]))
+    best = place_of_extreme(node, R.argmax(taps, 2))
+    winners = R.add(best, constant(np.arange(len(named)) * named.shape[1]))
     starts = constant(np.arange(batch * channels)[:, None] * np.prod(sizes))
     return node.reshape(
         R.add(R.take(constant(named.ravel()), winners, 0), starts), node.out_shape()

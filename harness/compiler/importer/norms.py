@@ -13,6 +13,11 @@ def widened(node: Node, x: Expr) -> Expr:
     return node.astype(x, "float32") if dtype_of(x) == "float16" else x
 
 
+def place_of_extreme(node: Node, found: Expr) -> Expr:
+    """TVM's argmax and argmin give -1 where all values are infinite."""
+    return R.maximum(found, node.number(0, "int64"))
+
+
 def _epsilon(node: Node) -> float:
     return float(node.attr("epsilon", 1e-5))
 
@@ -25,7 +30,7 @@ def softmax(node: Node) -> Expr:
         x = node.reshape(x, (*shape[:axis], math.prod(shape[axis:])))
     if node.op == "Hardmax":
         positions = node.along(constant(np.arange(shape_of(x)[axis])), axis, len(shape_of(x)))
-        result = R.equal(R.argmax(x, axis, keepdims=True), positions)
+        result = R.equal(place_of_extreme(node, R.argmax(x, axis, keepdims=True)), positions)
     else:
         result = (R.nn.softmax if node.op == "Softmax" else R.nn.log_softmax)(x, axis)
     return node.reshape(node.astype(result, node.dtype()), shape)

@@ -5,7 +5,7 @@ from tvm.relax import op as R
 
 from harness.compiler.dataflow import Expr, dtype_of
 from harness.compiler.importer.node import Node, converts
-from harness.compiler.importer.norms import widened
+from harness.compiler.importer.norms import place_of_extreme, widened
 
 _PLAIN = {"Sum": R.sum, "Mean": R.mean, "Max": R.max, "Min": R.min, "Prod": R.prod}
 _COMPOSED = ("L1", "L2", "SumSquare", "LogSum", "LogSumExp")
@@ -73,8 +73,7 @@ def arg_extreme(node: Node) -> Expr:
     keepdims = bool(node.attr("keepdims", 1))
     from_the_end = node.attr("select_last_index", 0)
     found = operator(node.flip(node[0], axis) if from_the_end else node[0], axis, keepdims)
-    # TVM gives -1 where all values are infinite.
-    found = R.maximum(found, node.number(0, "int64"))
+    found = place_of_extreme(node, found)
     return (
         R.subtract(node.number(node.shape()[axis] - 1, "int64"), found) if from_the_end else found
     )

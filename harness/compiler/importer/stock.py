@@ -6,7 +6,7 @@ from harness.compiler.dataflow import Expr
 from harness.compiler.importer.node import Node, converts
 
 
-@converts("Einsum", "GridSample", "AffineGrid")
+@converts("GridSample", "AffineGrid")
 def stock(node: Node) -> Expr:
     from tvm.relax.frontend.onnx import onnx_frontend
 

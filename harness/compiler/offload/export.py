@@ -1,7 +1,7 @@
 """A region as an ONNX model."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -10,7 +10,7 @@ from tvm import relax
 from harness.artifact import TensorSpec
 from harness.compiler.dataflow import Expr, ints, leaves, op_name, tensor_types
 from harness.compiler.offload.stages import Region
-from harness.compiler.offload.table import TABLE
+from harness.compiler.offload.table import TABLE, Export
 from harness.compiler.offload.writer import Writer
 
 
@@ -24,7 +24,10 @@ class ExportedRegion:
     owners: dict[str, Expr]
 
 
-def export_region(region: Region, label: Callable[[Expr], str]) -> ExportedRegion:
+def export_region(
+    region: Region, label: Callable[[Expr], str], alternatives: Mapping[Expr, Export] | None = None
+) -> ExportedRegion:
+    """`alternatives` has the variables that are not written by their entries of the table."""
     readers = Counter(leaf for binding in region.bindings for leaf in leaves(binding.value))
     readers.update(region.outputs)
     graph, owners = Writer(readers), {}
@@ -36,7 +39,8 @@ def export_region(region: Region, label: Callable[[Expr], str]) -> ExportedRegio
         if isinstance(value, relax.TupleGetItem):
             graph.names[binding.var] = graph.names[value.tuple_value][value.index]
         else:
-            graph.names[binding.var] = TABLE[str(op_name(value))].export(graph, value)
+            export = (alternatives or {}).get(binding.var, TABLE[str(op_name(value))].export)
+            graph.names[binding.var] = export(graph, value)
         owners.update({node.name: binding.var for node in graph.nodes[written:]})
     named = [graph.names[var] for var in region.outputs]
     results = [name for item in named for name in ([item] if isinstance(item, str) else item)]

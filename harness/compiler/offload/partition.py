@@ -69,9 +69,10 @@ def partition(
         while True:
             steps = plan_block(bindings, read_later, declined, keep_idle_regions, checks)
             regions = [step for step in steps if isinstance(step, Region)]
-            exports = [export_region(region, label) for region in regions]
+            alternatives = builder.alternatives if builder else None
+            exports = [export_region(region, label, alternatives) for region in regions]
             engines, blamed = _build(regions, exports, builder)
-            if not blamed:
+            if len(engines) == len(regions):
                 break
             declined |= blamed
         built = iter(zip(exports, engines, strict=True))
@@ -106,6 +107,7 @@ def _reason(binding: Binding, origin: Origin, exclude: Collection[str]) -> str |
 def _build(
     regions: Sequence[Region], exports: Sequence[ExportedRegion], builder: EngineBuilder | None
 ) -> tuple[list[bytes | None], dict[Expr, str]]:
+    """An engine for each region; or none, and the bindings to blame."""
     if builder is None:
         return [None] * len(regions), {}
     engines: list[bytes | None] = []

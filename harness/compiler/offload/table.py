@@ -2,10 +2,14 @@
 
 An entry writes a Relax call as ONNX, or declines it with a reason. Asking whether a call can be
 offloaded is writing it to a scratch graph, so the check and the export cannot drift apart.
+
+An alternative computes the same call with other ONNX nodes. It is tried where TensorRT refuses the
+entry's own.
 """
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,6 +44,7 @@ class Entry:
 
 
 TABLE: dict[str, Entry] = {}
+ALTERNATIVES: dict[str, list[Export]] = {}
 
 
 def offloads(
@@ -52,6 +57,25 @@ def offloads(
         return export
 
     return register
+
+
+def alternative(*ops: str) -> Callable[[Export], Export]:
+    def register(export: Export) -> Export:
+        for op in ops:
+            ALTERNATIVES.setdefault(f"relax.{op}", []).append(export)
+        return export
+
+    return register
+
+
+def alternatives_for(call: Expr) -> list[Export]:
+    """Those that do not decline it."""
+    found = []
+    for export in ALTERNATIVES.get(op_name(call) or "", ()):
+        with suppress(DeclinedError):
+            export(Writer(), call)
+            found.append(export)
+    return found
 
 
 def short_name(call: Expr) -> str:

@@ -7,6 +7,7 @@ import onnx
 import onnx_ir as ir
 
 from harness.errors import InputError, UnsupportedError
+from harness.graph.analysis.einsum import einsum_shape
 from harness.graph.analysis.settings import shape_operands
 from harness.graph.edit import (
     attribute,
@@ -49,6 +50,8 @@ def infer_outputs(node: ir.Node, opset: int) -> None:
         _infer_from_schema(node, opset)
         if node.op_type in ("Resize", "Upsample"):
             _infer_scaled_shape(node, opset)
+        elif node.op_type == "Einsum":
+            _infer_einsum_shape(node)
         elif node.op_type in LIKE_THEIR_INPUT:
             x, result = operands(node)[0], node.outputs[0]
             result.type, result.shape = copy.copy(x.type), copy.copy(x.shape)
@@ -126,6 +129,13 @@ def _infer_scaled_shape(node: ir.Node, opset: int) -> None:
     shape, scales = static_shape(node.inputs[0]), resize_scales(node, opset)
     if shape is not None and scales is not None:
         node.outputs[0].shape = ir.Shape([int(n) for n in np.array(shape, np.float32) * scales])
+
+
+def _infer_einsum_shape(node: ir.Node) -> None:
+    """ONNX takes a label's size from its first operand, even where that is 1 and broadcasts."""
+    shapes = [shape for value in node.inputs if (shape := static_shape(value)) is not None]
+    if len(shapes) == len(node.inputs):
+        node.outputs[0].shape = ir.Shape(einsum_shape(attribute(node, "equation"), shapes))
 
 
 def _infer_control_flow(node: ir.Node) -> None:

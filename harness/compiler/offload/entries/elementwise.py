@@ -19,11 +19,10 @@ _ON_FLOATS = {
     name: name.capitalize()
     for name in "acos acosh asin asinh atan atanh ceil cos cosh erf exp floor log round sigmoid "
     "sin sinh sqrt tan tanh".split()
-} | {"isnan": "IsNaN", "power": "Pow", "nn.relu": "Relu"}
+} | {"isnan": "IsNaN", "power": "Pow"}
 _ON_NUMBERS = {
     "abs": "Abs",
     "divide": "Div",
-    "equal": "Equal",
     "greater": "Greater",
     "greater_equal": "GreaterOrEqual",
     "less": "Less",
@@ -43,6 +42,19 @@ _DIRECT = _ON_FLOATS | _ON_NUMBERS | _ON_BOOLEANS
 @offloads(*_ON_BOOLEANS, types=frozenset({"bool"}))
 def direct(graph: Writer, call: Expr) -> str:
     return graph.node(_DIRECT[call.op.name.removeprefix("relax.")], *call.args)
+
+
+@offloads("equal", types=ANY_TYPE)
+def equal(graph: Writer, call: Expr) -> str:
+    if dtype_of(call.args[0]) == "bool":
+        return graph.node("Not", graph.node("Xor", *call.args))
+    return graph.node("Equal", *call.args)
+
+
+@offloads("nn.relu", types=NUMBERS)
+def relu(graph: Writer, call: Expr) -> str:
+    (x,) = call.args
+    return graph.node("Relu", x) if dtype_of(x) in FLOATS else graph.node("Max", x, number(0, x))
 
 
 @offloads("where", types=frozenset({"bool"}))
@@ -109,8 +121,10 @@ def remainder(graph: Writer, call: Expr) -> str:
 def cast(graph: Writer, call: Expr) -> str:
     source, result = dtype_of(call.args[0]), dtype_of(call)
     require(result != "uint8", "TensorRT does not compute in uint8")
-    require(source != "uint8" or result in FLOATS, "TensorRT casts uint8 to floats only")
-    return graph.node("Cast", call.args[0], to=onnx_type(result))
+    x = call.args[0]
+    if source == "uint8" and result not in FLOATS:  # TensorRT casts uint8 to floats only.
+        x = graph.node("Cast", x, to=onnx_type("float32"))
+    return graph.node("Cast", x, to=onnx_type(result))
 
 
 @offloads("square", types=NUMBERS)

@@ -1,11 +1,13 @@
 """Convolutions, pooling, products and resampling, with channels first."""
 
+import math
 from typing import Any
 
+import numpy as np
 from tvm import relax
 
-from harness.compiler.dataflow import Expr, dtype_of, ints, shape_of
-from harness.compiler.offload.table import offloads, short_name
+from harness.compiler.dataflow import Expr, array_of, dtype_of, ints, is_constant, shape_of
+from harness.compiler.offload.table import alternative, number, offloads, short_name
 from harness.compiler.offload.writer import Writer, int64, require
 
 _CHANNELS_FIRST = ("NCW", "NCHW", "NCDHW")
@@ -21,30 +23,87 @@ def _window(call: Expr) -> dict[str, Any]:
     return {"strides": ints(call.attrs.strides), "pads": ints(call.attrs.padding)}
 
 
+def _convolve(graph: Writer, call: Expr, weights: Any, **changed: Any) -> str:
+    attrs, transposed = call.attrs, short_name(call).endswith("transpose")
+    settings = _window(call) | {"dilations": ints(attrs.dilation), "group": int(attrs.groups)}
+    settings["kernel_shape"] = shape_of(call.args[1])[2:]
+    if transposed:
+        settings["output_padding"] = ints(attrs.output_padding)
+    op = "ConvTranspose" if transposed else "Conv"
+    return graph.node(op, call.args[0], weights, **settings | changed)
+
+
 @offloads(*(f"nn.conv{rank}{kind}" for rank in _RANKS for kind in ("", "_transpose")))
 def convolution(graph: Writer, call: Expr) -> str:
     attrs, transposed = call.attrs, short_name(call).endswith("transpose")
     _require_plain(call, attrs.data_layout, attrs.out_layout)
     kernel_layout = ("IO" if transposed else "OI") + attrs.data_layout[2:]
     require(attrs.kernel_layout == kernel_layout, f"its weights are not {kernel_layout}")
-    settings = _window(call) | {"dilations": ints(attrs.dilation), "group": int(attrs.groups)}
-    settings["kernel_shape"] = shape_of(call.args[1])[2:]
-    if transposed:
-        settings["output_padding"] = ints(attrs.output_padding)
-    return graph.node("ConvTranspose" if transposed else "Conv", *call.args, **settings)
+    return _convolve(graph, call, call.args[1])
+
+
+@alternative(*(f"nn.conv{rank}{kind}" for rank in _RANKS for kind in ("", "_transpose")))
+def convolution_to_two_channels(graph: Writer, call: Expr) -> str:
+    """TensorRT-RTX can fail to fuse an addition into a convolution with one output channel."""
+    require(shape_of(call)[1] == 1, "it has several output channels")
+    weights, axis = call.args[1], int(short_name(call).endswith("transpose"))
+    if is_constant(weights):
+        both = _convolve(graph, call, array_of(weights).repeat(2, axis))
+    else:
+        both = _convolve(graph, call, graph.node("Concat", weights, weights, axis=axis))
+    return graph.node("Slice", both, int64([0]), int64([1]), int64([1]))
+
+
+@alternative(*(f"nn.conv{rank}_transpose" for rank in _RANKS))
+def convolution_with_spread_weights(graph: Writer, call: Expr) -> str:
+    """TensorRT-RTX takes a stride or a dilation, but not both. Zeros between taps replace it."""
+    dilations = ints(call.attrs.dilation)
+    require(max(dilations) > 1 and is_constant(call.args[1]), "it has no dilated constant weights")
+    weights = array_of(call.args[1])
+    spans = ((int64(weights.shape[2:]) - 1) * dilations + 1).tolist()
+    spread = np.zeros((*weights.shape[:2], *spans), weights.dtype)
+    spread[(..., *(slice(None, None, step) for step in dilations))] = weights
+    return _convolve(graph, call, spread, kernel_shape=spans, dilations=[1] * len(spans))
 
 
 @offloads(*(f"nn.{kind}_pool{rank}" for rank in _RANKS for kind in ("max", "avg")))
 def pool(graph: Writer, call: Expr) -> str:
-    attrs, x = call.attrs, call.args[0]
+    attrs, x, is_max = call.attrs, call.args[0], short_name(call).startswith("max")
     _require_plain(call, attrs.layout, attrs.out_layout)
     kernel, pads = ints(attrs.pool_size), ints(attrs.padding)
-    require(set(ints(attrs.dilation)) == {1}, "TensorRT has no dilated pooling")
-    require(all(int64(pads) < kernel * 2), "its padding is as wide as its window")
+    # TensorRT's pooling has no dilation, and no padding as wide as its window.
+    if set(ints(attrs.dilation)) != {1} or any(int64(pads) >= kernel * 2):
+        require(not attrs.ceil_mode, "it has ceil_mode with a dilation or wide padding")
+        return (_maximum_of_slices if is_max else _mean_by_convolution)(graph, call)
     settings = _window(call) | {"kernel_shape": kernel, "ceil_mode": int(attrs.ceil_mode)}
-    if short_name(call).startswith("max"):
+    if is_max:
         return graph.node("MaxPool", x, **settings)
     return graph.node("AveragePool", x, count_include_pad=int(attrs.count_include_pad), **settings)
+
+
+def _maximum_of_slices(graph: Writer, call: Expr) -> str:
+    attrs, x = call.attrs, call.args[0]
+    widths = np.pad(int64(ints(attrs.padding)).reshape(2, -1), ((0, 0), (2, 0))).ravel()
+    result = graph.node("Pad", x, widths, number(-np.inf, x))
+    windows = map(ints, (attrs.pool_size, attrs.dilation, attrs.strides))
+    for axis, (taps, dilation, stride) in enumerate(zip(*windows, strict=True), start=2):
+        reach = (shape_of(call)[axis] - 1) * stride + 1
+        slices = [
+            graph.node("Slice", result, *(int64([n]) for n in (start, start + reach, axis, stride)))
+            for start in range(0, taps * dilation, dilation)
+        ]
+        result = graph.node("Max", *slices) if taps > 1 else slices[0]
+    return result
+
+
+def _mean_by_convolution(graph: Writer, call: Expr) -> str:
+    attrs, x, channels = call.attrs, call.args[0], shape_of(call)[1]
+    counts_all = attrs.count_include_pad or not any(ints(attrs.padding))
+    require(counts_all, "it leaves dilated or wide padding out of its count")
+    kernel = ints(attrs.pool_size)
+    weights = np.full((channels, 1, *kernel), 1 / math.prod(kernel), dtype_of(x))
+    settings = {"kernel_shape": kernel, "dilations": ints(attrs.dilation), "group": channels}
+    return graph.node("Conv", x, weights, **_window(call), **settings)
 
 
 @offloads(*(f"nn.adaptive_avg_pool{rank}" for rank in _RANKS))
@@ -58,8 +117,14 @@ def adaptive_pool(graph: Writer, call: Expr) -> str:
 
 @offloads("matmul")
 def matmul(graph: Writer, call: Expr) -> str:
+    """TensorRT refuses or misreads some products with a vector, so that becomes a matrix."""
     _require_plain(call)
-    return graph.node("MatMul", *call.args)
+    a, b = call.args
+    if len(shape_of(a)) > 1 and len(shape_of(b)) > 1:
+        return graph.node("MatMul", a, b)
+    left = graph.reshape(a, (1, -1)) if len(shape_of(a)) == 1 else a
+    right = graph.reshape(b, (-1, 1)) if len(shape_of(b)) == 1 else b
+    return graph.reshape(graph.node("MatMul", left, right), shape_of(call))
 
 
 @offloads("einsum")

@@ -1,5 +1,7 @@
 """Reductions, softmax, norms, and the operators that rank."""
 
+from typing import Any
+
 from harness.compiler.dataflow import Expr, dtype_of, ints, shape_of, tensor_types
 from harness.compiler.offload.table import NUMBERS, offloads, short_name
 from harness.compiler.offload.writer import Writer, int64, onnx_type, require
@@ -12,6 +14,18 @@ def _axes(call: Expr) -> list[int]:
     axes = range(rank) if call.attrs.axis is None else ints(call.attrs.axis)
     require(axes, "it reduces no axis")
     return sorted(axis % rank for axis in axes)
+
+
+def _along_axis(
+    graph: Writer, call: Expr, op: str, *operands: Any, count: int = 1, **attributes: Any
+) -> list[str]:
+    """A vector goes as one row: with no GPU, TensorRT's parser fails to do that itself."""
+    x, axis = call.args[0], int(call.attrs.axis)
+    if len(shape_of(x)) > 1:
+        return graph.node_with_outputs(op, [x, *operands], count, axis=axis, **attributes)
+    row, shape = graph.reshape(x, (1, -1)), ints(tensor_types(call)[0].shape)
+    results = graph.node_with_outputs(op, [row, *operands], count, axis=1, **attributes)
+    return [graph.reshape(result, shape) for result in results]
 
 
 @offloads("sum", "max", "min", "prod", types=NUMBERS)
@@ -34,7 +48,7 @@ def variance(graph: Writer, call: Expr) -> str:
 @offloads("nn.softmax", "nn.log_softmax")
 def softmax(graph: Writer, call: Expr) -> str:
     op = "Softmax" if short_name(call) == "softmax" else "LogSoftmax"
-    return graph.node(op, call.args[0], axis=int(call.attrs.axis))
+    return _along_axis(graph, call, op)[0]
 
 
 def _normalised_axes(call: Expr) -> list[int]:
@@ -71,8 +85,7 @@ def arg_extreme(graph: Writer, call: Expr) -> str:
     require(call.attrs.axis is not None, "it flattens its operand")
     require(dtype_of(call) == "int64", "its result is not int64")
     op = "ArgMax" if short_name(call) == "argmax" else "ArgMin"
-    settings = {"axis": int(call.attrs.axis), "keepdims": int(call.attrs.keepdims)}
-    return graph.node(op, call.args[0], **settings)
+    return _along_axis(graph, call, op, keepdims=int(call.attrs.keepdims))[0]
 
 
 @offloads("topk", types=NUMBERS)
@@ -80,8 +93,8 @@ def top_k(graph: Writer, call: Expr) -> str | list[str]:
     attrs = call.attrs
     count = ints(tensor_types(call)[0].shape)[attrs.axis]
     require(count <= _LARGEST_K, f"TensorRT's TopK takes at most {_LARGEST_K}, not {count}")
-    values, indices = graph.node_with_outputs(
-        "TopK", [call.args[0], int64([count])], 2, axis=int(attrs.axis), largest=int(attrs.largest)
+    values, indices = _along_axis(
+        graph, call, "TopK", int64([count]), count=2, largest=int(attrs.largest)
     )
     if attrs.ret_type == "values":
         return values
