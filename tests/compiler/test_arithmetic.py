@@ -169,6 +169,27 @@ def test_operators_that_hide_a_long_max(target, tmp_path):
     assert_same(run(net.model(outputs), feeds, target, tmp_path))
 
 
+@pytest.mark.parametrize(("target", "arch"), [("cpu", None), ("cuda", "sm_75"), ("cuda", None)])
+def test_a_broken_layer_shows_behind_a_max_pool(target, arch, tmp_path):
+    net = Network()
+    x = net.input("x", np.ones((1, 8, 4, 4), np.float32))
+    window = {"kernel_shape": [3, 3], "pads": [1] * 4}
+    chain = net.op("MaxPool", net.op("MaxPool", x, **window), **window)
+    single = net.op("Relu", net.op("MaxPool", x, kernel_shape=[2, 2]))
+    feeds = {"x": np.full(x.shape, np.nan, np.float32)}
+    results = run(net.model({"chain": chain, "single": single}), feeds, target, tmp_path, arch=arch)
+    assert all(np.isnan(got).all() for _, got, _ in results)
+
+
+def test_reflecting_on_a_single_pixel_divides_by_no_zero(tmp_path):
+    net = Network()
+    shapes = {"x": (1, 2, 1, 5), "grid": (1, 3, 4, 2)}
+    feeds = {name: net.random.random(shape, np.float32) * 4 - 2 for name, shape in shapes.items()}
+    x, grid = (net.input(*feed) for feed in feeds.items())
+    y = net.op("GridSample", x, grid, align_corners=1, padding_mode="reflection")
+    assert_same(run(net.model({"y": y}), feeds, "cpu", tmp_path))
+
+
 def test_a_condition_does_not_remove_the_bounds_of_an_index(tmp_path):
     """Both arms of a Where are computed, so the Clip must hold where the condition does not."""
     net = Network()

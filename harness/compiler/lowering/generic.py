@@ -25,6 +25,7 @@ from harness.compiler.dataflow import (
     shape_of,
     substituted,
     tidy,
+    with_arguments,
 )
 from harness.compiler.lowering.arithmetic import identity, maximum, minimum
 from harness.compiler.lowering.elementwise import elementwise_kernels
@@ -43,6 +44,7 @@ def fuse_the_rest(module: IRModule, on_gpu: bool) -> IRModule:
     rules: dict[str, Callable[[Emitter, Expr], Expr | None]] = {
         **dict.fromkeys(_ACCUMULATING, _accumulated_in_float32),
         "nn.layer_norm": spelled_out,
+        "image.grid_sample": _reflected_on_two_pixels,
         **dict.fromkeys(
             ("cumsum", "cumprod"), lambda emitter, call: cumulative(emitter, call, on_gpu)
         ),
@@ -117,6 +119,16 @@ def _accumulated_in_float32(emitter: Emitter, call: Expr) -> Expr | None:
         return None
     wide = {x: emitter.astype(x, "float32") for x in leaves(call)}
     return emitter.astype(substituted(call, wide), "float16")
+
+
+def _reflected_on_two_pixels(emitter: Emitter, call: Expr) -> Expr | None:
+    """To reflect between corners, TVM divides by their distance, which is zero for one pixel."""
+    (x, grid), attrs = call.args, call.attrs
+    batch, channels, *sizes = shape_of(x)
+    if attrs.padding_mode != "reflection" or not attrs.align_corners or 1 not in sizes:
+        return None
+    doubled = R.broadcast_to(x, [batch, channels, *(max(size, 2) for size in sizes)])
+    return with_arguments(call, [doubled, grid])
 
 
 def _summed_in_float64(emitter: Emitter, call: Expr) -> Expr | None:

@@ -25,6 +25,29 @@ HARNESS_INLINE float quick_reciprocal(float x) {
   return x;
 }
 
+// Unlike CUDA's max and min, these give NaN if either operand is.
+template <class T>
+HARNESS_INLINE T maximum(T a, T b) {
+  return a < b || b != b ? b : a;
+}
+
+template <class T>
+HARNESS_INLINE T minimum(T a, T b) {
+  return a > b || b != b ? b : a;
+}
+
+#if __CUDA_ARCH__ >= 800
+HARNESS_INLINE float maximum(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+HARNESS_INLINE float minimum(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+#endif
+
 HARNESS_INLINE void* dynamic_shared_memory() {
   extern __shared__ uint4 all_shared_memory[];
   return all_shared_memory;

@@ -6,21 +6,12 @@
 
 namespace harness {
 
-// Generic kernels call these too. Unlike CUDA's max and min, they give NaN if either operand is.
-template <class T>
-HARNESS_INLINE T maximum(T a, T b) {
-  return a < b || b != b ? b : a;
-}
-template <class T>
-HARNESS_INLINE T minimum(T a, T b) {
-  return a > b || b != b ? b : a;
-}
-
-// Never contracted into an FMA, which would round a product for one of its uses and not another:
-// with t = a * b, t - t must be zero.
-HARNESS_INLINE half multiply(half a, half b) { return a * b; }
-HARNESS_INLINE float multiply(float a, float b) { return a * b; }
-HARNESS_INLINE double multiply(double a, double b) { return a * b; }
+// Generic kernels call this too, as they do `maximum` and `minimum`.
+// It is never contracted into an FMA, which would round a product for one of its uses and not
+// for another: with t = a * b, t - t must be zero.
+HARNESS_INLINE half multiply(half a, half b) { return __hmul_rn(a, b); }
+HARNESS_INLINE float multiply(float a, float b) { return __fmul_rn(a, b); }
+HARNESS_INLINE double multiply(double a, double b) { return __dmul_rn(a, b); }
 
 namespace op {
 
@@ -37,7 +28,7 @@ HARNESS_INLINE float maximum(float a, float b) { return harness::maximum(a, b); 
 HARNESS_INLINE float minimum(float a, float b) { return harness::minimum(a, b); }
 HARNESS_INLINE float multiply(float a, float b) { return harness::multiply(a, b); }
 HARNESS_INLINE float negative(float x) { return -x; }
-HARNESS_INLINE float relu(float x) { return x < 0 ? 0 : x; }
+HARNESS_INLINE float relu(float x) { return maximum(x, 0); }
 HARNESS_INLINE float sigmoid(float x) { return quick_reciprocal(1 + quick_exp(-x)); }
 HARNESS_INLINE float softplus(float x) { return x > 20 ? x : log1pf(expf(x)); }
 HARNESS_INLINE float sqrt(float x) { return sqrtf(x); }

@@ -72,7 +72,7 @@ struct Pool {
       ++inside;
 #pragma unroll
       for (int i = 0; i < N; ++i)
-        result[i] = IsMax ? fmaxf(result[i], values[i]) : result[i] + values[i];
+        result[i] = IsMax ? maximum(result[i], values[i]) : result[i] + values[i];
     });
     if constexpr (!IsMax) {
       const float share = 1.f / (CountsPadding ? Y::kTaps * X::kTaps : inside ? inside : 1);
@@ -99,7 +99,7 @@ struct PoolChain {
       if (!Along::holds(at)) continue;
       const Values values = plane[pixel + (at - position) * Pitch];
 #pragma unroll
-      for (int i = 0; i < Width; ++i) result[i] = fmaxf(result[i], float(values[i]));
+      for (int i = 0; i < Width; ++i) result[i] = maximum(result[i], float(values[i]));
     }
     return result;
   }
