@@ -91,6 +91,10 @@ def must_emulate(artifact):
     return bool(is_too_old or (manifest.regions and not find_tensorrt().lists(gpu.capability)))
 
 
+def cli_verify(artifact):
+    return cli_json("verify", artifact, *["--emulate"] * must_emulate(artifact))
+
+
 def load(artifact, **options):
     return harness.load(artifact, emulate=must_emulate(artifact), **options)
 

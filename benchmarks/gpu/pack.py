@@ -19,6 +19,7 @@ from harness.artifact import Artifact
 from harness.bundle import contents
 from harness.bundle.libraries import install_runtime
 from harness.compiler.cuda.gpus import overlaps_kernels
+from harness.errors import InputError
 from harness.evaluate.gpu_peers import gpu_openers
 from harness.evaluate.peers import static_model
 from harness.evaluate.reference import Reference
@@ -81,15 +82,14 @@ def _add_model(path: Path, arch: str, precision: str, payload: Path) -> dict[str
     )
     reference, manifest = Reference.of(artifact), artifact.manifest
     feeds = seeded_feeds(manifest.inputs)
-    probes = []
-    for index, result in enumerate(reference.runner().run(feeds)):
+    answers, probes = reference.answers([feeds]), []
+    (measured,) = reference.measure([feeds], answers, Tolerance(precision))
+    if measured.limits is None:
+        raise InputError(" ".join(measured.causes))
+    for index, (name, result) in enumerate(answers[0].items()):
         places = np.random.default_rng(index).integers(result.size, size=min(_PROBES, result.size))
-        allowed = Tolerance(precision).allowed(result).ravel()
-        probes.append(
-            probe(
-                index, manifest.outputs[index].name, places, result.ravel()[places], allowed[places]
-            )
-        )
+        allowed = measured.limits[name].largest.ravel()
+        probes.append(probe(index, name, places, result.ravel()[places], allowed[places]))
     static = static_model(reference, manifest)
     (folder / "static.onnx").write_bytes(static)
     graph = onnx.load_from_string(static).graph

@@ -78,7 +78,7 @@ def _verify(folder: Path, session: Session, flags: argparse.Namespace) -> Outcom
     outputs = compare(
         _outputs(session, folder / contents.INPUTS),
         read_arrays(folder / contents.OUTPUTS),
-        Tolerance(manifest.precision, flags.atol, flags.rtol),
+        Tolerance.of(manifest, flags.emulate, flags.atol, flags.rtol),
         {name: set(counts) for name, counts in index["ranked"].items()},
         index["steps"],
         limits_from_arrays(read_arrays(folder / contents.LIMITS)) or None,

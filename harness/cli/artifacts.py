@@ -65,7 +65,7 @@ def verify(
         from harness.evaluate.verify import verify_artifact
 
         opened, samples = Artifact.open(artifact), flags.read_samples(inputs)
-        tolerance = Tolerance(opened.manifest.precision, atol, rtol)
+        tolerance = Tolerance.of(opened.manifest, emulate, atol, rtol)
         with api.open_session(opened, emulate=emulate) as session:
             result = verify_artifact(
                 Runner.of(artifact, session), opened, model, tolerance, samples

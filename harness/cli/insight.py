@@ -103,11 +103,11 @@ def debug(
             shapes, constants, outputs, precision, keep_fp32, inputs, pins, dense
         )
 
-        from harness.debug.run import debug
+        from harness.debug.run import OUTPUT_FILES, debug
         from harness.options import BuildOptions
 
         build = BuildOptions(target, arch, flags.comma_separated(exclude))
-        written = [output / name for name in ("piece.onnx", "piece-fp32.onnx", "piece-inputs.npz")]
+        written = [output / name for name in OUTPUT_FILES]
         path = flags.checked_model(model, constants, inputs, written)
         result = debug(path, flags.one_static_graph(settings), build, output, emulate)
         show(asdict(result), lambda: reports.fault(result))

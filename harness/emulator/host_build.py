@@ -5,6 +5,7 @@ import hashlib
 import os
 import subprocess
 import tempfile
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -33,39 +34,47 @@ def stand_in_folder() -> Path:
 
     DRIVER depends on TVM's CUDA library, so that loading it decides what TVM's calls bind to.
     """
-    compiler = [cxx(), *_FLAGS, f"-I{cuda_include_folder()}"]
-    key = hashlib.sha256(repr((compiler, tvm_cuda_library(), sorted(cpu_features()))).encode())
+    key = hashlib.sha256(repr((cxx(), sorted(cpu_features()))).encode())
     for file in [Path(__file__), *sorted(path for path in _NATIVE.rglob("*") if path.is_file())]:
         key.update(file.read_bytes())
+    # Compiling is slow, so installations share the objects. Only the link names their TVM.
+    objects = _built_once(key.hexdigest(), _compile)
+    key.update(bytes(tvm_cuda_library()))
+    return _built_once(key.hexdigest(), lambda folder: _link(objects, folder))
+
+
+def _built_once(key: str, build: Callable[[Path], None]) -> Path:
     cache = cache_folder("emulator")
-    folder = cache / key.hexdigest()[:32]
+    folder = cache / key[:32]
     if not folder.exists():
-        with (cache / "lock").open("w") as lock:
+        with (cache / "lock").open("w") as lock, tempfile.TemporaryDirectory(dir=cache) as scratch:
             fcntl.flock(lock, fcntl.LOCK_EX)  # Processes that start together share one build.
             if not folder.exists():
-                _build(compiler, folder)
+                (built := Path(scratch, "built")).mkdir()
+                build(built)
+                built.rename(folder)
     return folder
 
 
-def _build(compiler: list[str], folder: Path) -> None:
+def _compile(folder: Path) -> None:
     log.info("Compiling the emulator")
-    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-        # Each folder is one translation unit: parsing the standard headers is half of the work.
-        def compiled(part: Path) -> Path:
-            result = Path(scratch, f"{part.name}.o")
-            sources = [word for file in sorted(part.glob("*.cc")) for word in ("-include", file)]
-            _run(*compiler, *sources, "-c", *_NO_SOURCE, "-o", result)
-            return result
 
-        with ThreadPoolExecutor() as pool:
-            objects = list(pool.map(compiled, [_NATIVE, _NATIVE / "ptx"]))
-        (built := Path(scratch, "built")).mkdir()
-        link = [*compiler, "-shared", f"-Wl,--version-script={_NATIVE / 'exports.map'}"]
-        _run(*link, *_NO_SOURCE, f"-Wl,-soname,{RUNTIME}", "-o", built / RUNTIME)
-        tvm = tvm_cuda_library()
-        needs = ["-Wl,--no-as-needed", tvm, "-Xlinker", f"-rpath={tvm.parent}"]
-        _run(*link, *objects, *needs, f"-Wl,-soname,{DRIVER}", "-o", built / DRIVER)
-        built.rename(folder)
+    # Each folder is one translation unit: parsing the standard headers is half of the work.
+    def compile_part(part: Path) -> None:
+        sources = [word for file in sorted(part.glob("*.cc")) for word in ("-include", file)]
+        compiler = [cxx(), *_FLAGS, f"-I{cuda_include_folder()}"]
+        _run(*compiler, *sources, "-c", *_NO_SOURCE, "-o", folder / f"{part.name}.o")
+
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(compile_part, [_NATIVE, _NATIVE / "ptx"]))
+
+
+def _link(objects: Path, folder: Path) -> None:
+    link = [cxx(), *_FLAGS, "-shared", f"-Wl,--version-script={_NATIVE / 'exports.map'}"]
+    _run(*link, *_NO_SOURCE, f"-Wl,-soname,{RUNTIME}", "-o", folder / RUNTIME)
+    tvm = tvm_cuda_library()
+    needs = ["-Wl,--no-as-needed", tvm, "-Xlinker", f"-rpath={tvm.parent}"]
+    _run(*link, *sorted(objects.iterdir()), *needs, f"-Wl,-soname,{DRIVER}", "-o", folder / DRIVER)
 
 
 def _run(*command: object) -> None:

@@ -42,7 +42,7 @@ def bench(
     feeds = samples[0] if samples else reference.samples()[0]
 
     def check(runner: Runner, artifact: Artifact) -> Verification:
-        return verify(runner, reference, Tolerance(artifact.manifest.precision), samples)
+        return verify(runner, reference, Tolerance.of(artifact.manifest), samples)
 
     for runner in ours:
         outcome = check(runner, artifacts[runner.name])

@@ -3,12 +3,11 @@
 import numpy as np
 import pytest
 
-import harness
 from harness import InputError
 from harness.compiler.importer.node import CONVERTERS
 from harness.graph.passes.expand import CONVERTED
 from models.network import Network
-from tests.support import check_build, cli_json, save
+from tests.support import check_build, cli_json, load, save
 
 BRANCH = """g (float[4] x) => (float[4] y) <float zero = {0}> {
     s = ReduceSum<keepdims=0>(x)  c = Greater(s, zero)
@@ -32,7 +31,7 @@ def test_a_pinned_branch_is_checked_on_every_call(tmp_path, target):
         ["pinned_if"],
         [],
     )
-    with harness.load(tmp_path / "out", emulate=True) as session:
+    with load(tmp_path / "out") as session:
         np.testing.assert_allclose(session.run(None, *signs(-1)), [[np.tanh(-1)] * 4], rtol=1e-5)
         with pytest.raises(InputError, match="'sign' is pinned"):
             session.run(None, *signs(1))

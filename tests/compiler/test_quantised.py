@@ -12,7 +12,7 @@ from harness.evaluate.runner import Runner
 from harness.evaluate.tolerance import Tolerance
 from harness.evaluate.verify import verify_artifact
 from models.network import Network
-from tests.support import check_build, save
+from tests.support import check_build, load, save
 
 SYMMETRIC = {"extra_options": {"ActivationSymmetric": True, "WeightSymmetric": True}}
 SCHEMES = {
@@ -43,7 +43,7 @@ def quantised(folder, scheme):
 
 
 def verified(report, error=0.0):
-    with harness.load(report, emulate=True) as session:
+    with load(report) as session:
         runner = Runner("build", lambda feeds: [y + error for y in session.run(None, feeds)])
         return verify_artifact(runner, Artifact.open(report), None, Tolerance("fp32"))
 

@@ -8,7 +8,16 @@ import harness
 from harness.graph.analysis.cost import macs
 from harness.graph.edit import operands
 from models.yolo11 import yolo11n_seg
-from tests.support import check_build, cli_json, expected, prepared, save, shared_model
+from tests.support import (
+    check_build,
+    cli_json,
+    cli_verify,
+    expected,
+    load,
+    prepared,
+    save,
+    shared_model,
+)
 
 MINILM = "hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx"
 TOKENS = ("input_ids", "attention_mask", "token_type_ids")
@@ -86,7 +95,7 @@ def test_native_cuda_on_other_networks(name, precision, tmp_path):
     cli_json(
         "compile", model, "--target=cuda", "--precision", precision, "-o", tmp_path / "out", *flags
     )
-    assert cli_json("verify", tmp_path / "out", "--emulate")["passed"]
+    assert cli_verify(tmp_path / "out")["passed"]
 
 
 @pytest.mark.slow
@@ -96,11 +105,11 @@ def test_a_transformer_is_one_engine(name, tmp_path):
     flags = [f"--shape={x}:1x128" for x in TOKENS]
     report = cli_json("compile", model, "--target=trt", "-o", tmp_path / "out", *flags)
     assert ([bool(r["engine"]) for r in report["regions"]], report["fallback"]) == ([True], [])
-    assert cli_json("verify", tmp_path / "out", "--emulate")["passed"]
+    assert cli_verify(tmp_path / "out")["passed"]
 
 
 def assert_fp16_is_close(report, segmenter):
-    with harness.load(report, emulate=True) as session:
+    with load(report) as session:
         for feeds in noise():
             pairs = zip(session.run(None, feeds), expected(segmenter, feeds), strict=True)
             detections, prototypes = (np.abs(got - wanted)[0] for got, wanted in pairs)
@@ -142,7 +151,7 @@ def test_detectors_that_tensorrt_alone_refuses(name, share, target, tmp_path):
         len(report["regions"]),
         report["offloaded_flops_share"] >= share,
     ) == (1, True)
-    assert cli_json("verify", tmp_path / "out", "--emulate")["passed"]
+    assert cli_verify(tmp_path / "out")["passed"]
 
 
 @pytest.mark.slow

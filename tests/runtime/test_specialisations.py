@@ -7,7 +7,7 @@ import harness
 from harness import InputError
 from harness.options import specialisations
 from models.network import Network
-from tests.support import assert_close, cli_json, expected, save
+from tests.support import assert_close, cli_json, expected, load, save
 
 WEIGHT_BYTES = 4 * 2 * 96 * 256
 
@@ -32,7 +32,7 @@ def feeds_for(tokens):
 def test_a_session_picks_by_shape(model, tmp_path, target):
     counts = (1, 32, 130) if target == "cpu" else (1, 32)
     report = harness.compile(model, target, tmp_path, shapes={"x": [(1, n, 96) for n in counts]})
-    with harness.load(report, emulate=True) as session:
+    with load(report) as session:
         assert session.shapes == report.shapes and len(report.shapes) == len(counts)
         for tokens in (*counts, 1):
             assert_close(session.run(None, feeds_for(tokens)), expected(model, feeds_for(tokens)))
