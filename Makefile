@@ -4,10 +4,11 @@ BIN := $(VENV)/bin
 HARNESS := $(BIN)/python -m harness
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
 NATIVE := $(shell find harness benchmarks -name '*.cc' -o -name '*.h' -o -name '*.cuh')
+RANDOM_GRAPHS := $(BIN)/python -m benchmarks.random_graphs --jobs $(shell nproc)
 DEMO := build/demo
 EMULATE := $(shell nvidia-smi -L >/dev/null 2>&1 || echo --emulate)
 
-.PHONY: demo test test-all test-tensorrt test-image matrix lint format
+.PHONY: demo test test-all test-tensorrt test-image test-random matrix lint format
 
 $(VENV)/installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -34,6 +35,11 @@ test-tensorrt: $(VENV)/installed
 
 test-image: $(VENV)/installed
 	$(PYTEST) -m image
+
+test-random: $(VENV)/installed
+	$(RANDOM_GRAPHS) --target cpu --seeds 0..1999
+	$(RANDOM_GRAPHS) --target cuda --seeds 0..499
+	$(RANDOM_GRAPHS) --target trt --seeds 0..199
 
 matrix: $(VENV)/installed
 	$(HARNESS) matrix models/matrix.toml -o build/matrix --jobs 2

@@ -45,7 +45,8 @@ class Check:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Check":
-        return cls(**data | {"low": tuple(data["low"]), "high": tuple(data["high"])})
+        fields: dict[str, Any] = data | {"low": tuple(data["low"]), "high": tuple(data["high"])}
+        return cls(**fields)
 
     @classmethod
     def of_indices(cls, node: str, op: str, sizes: Sequence[int]) -> "Check":

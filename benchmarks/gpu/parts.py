@@ -30,7 +30,7 @@ _SECONDS_TIMED = 1.5
 
 def run_part(payload: Path, part: Row) -> Iterator[Row]:
     plan = json.loads((payload / "plan.json").read_bytes())
-    model = next((model for model in plan["models"] if model["name"] == part.get("name")), {})
+    model: Row = next((m for m in plan["models"] if m["name"] == part.get("name")), {})
     if part["kind"] == "peer":
         yield _peer(payload / model["name"], model, part)
         return

@@ -114,7 +114,7 @@ class Builder:
 
     def pick(self, options: Sequence[T]) -> T:
         require(len(options))
-        return options[self.random.integers(len(options))]
+        return options[int(self.random.integers(len(options)))]
 
     def between(self, low: int, high: int) -> int:
         require(low <= high)

@@ -92,7 +92,7 @@ def wide_3x3(g: Builder) -> None:
     if x.shape[1] < 16 or g.chance(0.3):
         x = new_input(g, (1, g.pick(wide), g.between(2, 18), g.between(2, 22)))
     window = {"kernel_shape": [3, 3], "dilations": [dilation] * 2, "pads": [dilation] * 4}
-    _epilogue(g, _conv(g, x, g.pick((x.shape[1], g.pick(wide))), **window))
+    _epilogue(g, _conv(g, x, g.pick((x.shape[1], g.pick(wide))), 1, **window))
 
 
 @rule(1)
@@ -277,7 +277,8 @@ def ranking(g: Builder) -> None:
         return
     # On CUDA, each element is compared with all others on its axis.
     require(x.size * x.shape[axis] <= _MOST_MULTIPLICATIONS)
-    count, smallest = g.between(1, min(x.shape[axis], 20)), {"largest": 0} if g.chance(0.3) else {}
+    count = g.between(1, min(x.shape[axis], 20))
+    smallest: dict[str, Any] = {"largest": 0} if g.chance(0.3) else {}
     _, indices = g.ops("TopK", [x], 2, k=[count] if g.opset > 9 else count, axis=axis, **smallest)
     if g.chance(0.4):
         g.op("GatherElements", x, indices, axis=axis)

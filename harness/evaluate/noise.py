@@ -148,7 +148,7 @@ def _rounded_runs(
     session: "ort.onnxruntime.InferenceSession", feeds: Feeds, signs: Sequence[str], count: int
 ) -> list[list[np.ndarray]]:
     """The first run has true rounding."""
-    drawn = np.random.default_rng(0).choice(np.float32([-1, 1]), (count, len(signs)))
+    drawn = np.random.default_rng(0).choice(np.array([-1, 1], np.float32), (count, len(signs)))
     drawn[0], runs = 1, []
     for row in drawn:
         # Rounding may push an index out of range. Such a run widens no limit.

@@ -138,9 +138,10 @@ class Reference:
         key = tolerance, *(_digest(feeds) for feeds in samples)
         if key not in self._measured:
             log.info("Measuring how far the reference moves under rounding")
+            failures: tuple[type[Exception], ...] = (InputError, *ort.FAILURES)
             try:
                 self._measured[key] = self._measure(samples, answers, tolerance)
-            except (InputError, *ort.FAILURES) as error:
+            except failures as error:
                 cause = f"The limits allow for no rounding, since it could not be measured: {error}"
                 self._measured[key] = [Measurement(None, [cause]) for _ in samples]
         return self._measured[key]

@@ -128,7 +128,7 @@ def test_the_true_ptx_passes(built):
     [
         (r"bar\.sync\s+0;", "", "in kernel"),
         (r"(?<=wait_group )\d+", lambda count: str(int(count[0]) + 1), "cp.async.wait_group"),
-        (r"\.trans\b", "", "FAIL"),
+        (r"\.trans\b", "", "WRONG"),
         (r"griddepcontrol\.wait;", "", "griddepcontrol.wait"),
     ],
     ids=["no barriers", "a lax wait", "no .trans", "no dependency wait"],

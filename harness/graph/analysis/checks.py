@@ -40,10 +40,10 @@ def required_check(node: ir.Node) -> Required | None:
         )
     if op == "MaxUnpool":
         result = static_shape(node.outputs[0])
-        check = result and Check(name, op, "index", (0,), (math.prod(result) - 1,))
+        check = Check(name, op, "index", (0,), (math.prod(result) - 1,)) if result else None
     elif op == "TensorScatter":
         axis, wraps = attribute(node, "axis", -2), attribute(node, "mode") == "circular"
-        check = not wraps and Check(name, op, "index", (0,), (data[axis] - second[axis],))
+        check = None if wraps else Check(name, op, "index", (0,), (data[axis] - second[axis],))
     else:
         time = attribute(node, "time_axis" if op == "ReverseSequence" else "layout", 0)
         check = Check(name, op, "length", (0,), (data[time],))

@@ -29,7 +29,7 @@ Element = ir.Value | _Part
 
 def _elements(sequence: ir.Value | None) -> list[Element] | None:
     """None where its length, or the position of an insertion or an erasure, is not known."""
-    edits, source = [], sequence and sequence.producer()
+    edits, source = [], None if sequence is None else sequence.producer()
     while source is not None and source.op_type in ("Identity", "SequenceErase", "SequenceInsert"):
         edits.append(source)
         source = operands(source)[0].producer()

@@ -62,7 +62,7 @@ def convolution_with_spread_weights(graph: Writer, call: Expr) -> str:
     weights = array_of(call.args[1])
     spans = ((int64(weights.shape[2:]) - 1) * dilations + 1).tolist()
     spread = np.zeros((*weights.shape[:2], *spans), weights.dtype)
-    spread[(..., *(slice(None, None, step) for step in dilations))] = weights
+    spread[tuple(slice(None, None, step) for step in (1, 1, *dilations))] = weights
     return _convolve(graph, call, spread, kernel_shape=spans, dilations=[1] * len(spans))
 
 
