@@ -15,9 +15,9 @@ import tvm_ffi
 from harness.artifact import TensorSpec
 from harness.runtime.device import Device
 from harness.runtime.feeds import array_at
+from harness.runtime.results import MOST_SPARES, WORTH_LENDING, Loan
 from harness.runtime.vm import CUDA
 
-_WORTH_LENDING, _MOST_SPARES = 256 << 10, 2
 _DEFAULT_STREAMS = (None, 0, 1)  # The ways in which DLPack consumers name the legacy stream.
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
@@ -40,29 +40,18 @@ def _free(device: Device, address: int) -> None:
         device.cuda.call("Free", address)
 
 
-class _Loan:
-    """The owner of a result's memory. It dies with the last tensor that was made from it."""
-
-    def __init__(self, view: np.ndarray, storage: Any, spares: deque[Any]) -> None:
-        self.__array_interface__ = view.__array_interface__
-        self._storage, self._spares = storage, spares
-
-    def __del__(self) -> None:
-        self._spares.append(self._storage)
-
-
 class HostPool:
     """The host buffers of one output."""
 
     def __init__(self) -> None:
-        self._spares: deque[np.ndarray] = deque(maxlen=_MOST_SPARES)
+        self._spares: deque[np.ndarray] = deque(maxlen=MOST_SPARES)
 
     def copy_of(self, staged: np.ndarray) -> np.ndarray:
-        if staged.nbytes < _WORTH_LENDING:
+        if staged.nbytes < WORTH_LENDING:
             return staged.copy()
         buffer = self._spares.pop() if self._spares else np.empty_like(staged)
         np.copyto(buffer, staged)
-        return np.asarray(_Loan(buffer, buffer, self._spares))
+        return np.asarray(Loan(buffer, buffer, self._spares))
 
 
 class DeviceTensor:
@@ -84,7 +73,7 @@ class DevicePool:
 
     def __init__(self, device: Device, spec: TensorSpec, stream: int, event: int) -> None:
         self._device, self._spec, self._stream, self._event = device, spec, stream, event
-        self._spares: deque[_Buffer] = deque(maxlen=_MOST_SPARES)
+        self._spares: deque[_Buffer] = deque(maxlen=MOST_SPARES)
 
     def take(self) -> DeviceTensor:
         if self._spares:
@@ -93,7 +82,7 @@ class DevicePool:
             buffer = _Buffer(self._device, self._spec.nbytes)
         view = array_at(buffer.address, self._spec.dtype, self._spec.shape)
         # numpy supplies a DLPack deleter that is safe on any thread. It never reads the memory.
-        capsule = np.asarray(_Loan(view, buffer, self._spares)).__dlpack__()
+        capsule = np.asarray(Loan(view, buffer, self._spares)).__dlpack__()
         head = _DLTensorHead.from_address(_capsule_pointer(capsule, b"dltensor"))
         head.data, head.device[:] = buffer.address, (CUDA, self._device.index)
         return DeviceTensor(tvm_ffi.from_dlpack(capsule), buffer)

@@ -13,11 +13,11 @@ import tvm_ffi
 
 from harness.runtime.vm import VirtualMachine
 
-_WORTH_LENDING, _MOST_SPARES = 256 << 10, 2
+WORTH_LENDING, MOST_SPARES = 256 << 10, 2
 
 
-class _Loan:
-    """The base of a result and of all its views."""
+class Loan:
+    """The owner of a result's memory. It dies with the last view of it, and returns the storage."""
 
     def __init__(self, view: np.ndarray, storage: Any, spares: deque[Any]) -> None:
         self.__array_interface__ = view.__array_interface__
@@ -31,7 +31,7 @@ class Results:
     def __init__(self, machine: VirtualMachine) -> None:
         self._machine = machine
         self._slots = {_address(storage): n for n, storage in enumerate(machine.workspace)}
-        self._spares: dict[int, deque[Any]] = defaultdict(lambda: deque(maxlen=_MOST_SPARES))
+        self._spares: dict[int, deque[Any]] = defaultdict(lambda: deque(maxlen=MOST_SPARES))
         self._lent: set[int] = set()
 
     def replace_lent(self) -> None:
@@ -48,10 +48,10 @@ class Results:
 
     def owned(self, view: np.ndarray) -> np.ndarray:
         """An input, a weight or a second result in one storage is copied."""
-        if view.nbytes < _WORTH_LENDING or view.ctypes.data not in self._slots:
+        if view.nbytes < WORTH_LENDING or view.ctypes.data not in self._slots:
             return view.copy()
         self._lent.add(slot := self._slots.pop(view.ctypes.data))
-        return np.asarray(_Loan(view, self._machine.workspace[slot], self._spares[slot]))
+        return np.asarray(Loan(view, self._machine.workspace[slot], self._spares[slot]))
 
 
 def _address(storage: Any) -> int:

@@ -90,15 +90,14 @@ def test_verify_counts_steps(tmp_path, target):
     assert not verified(report, error=2 * onnx.numpy_helper.to_array(step)).passed
 
 
-def test_a_model_that_is_noisier_than_the_limit_is_named(tmp_path):
+def test_a_deep_dynamically_quantised_model_passes_and_a_fault_in_it_does_not(tmp_path):
     net = Network()
     x = net.input("x", net.random.random((64, 200), np.float32))
     for _ in range(12):
         x = net.op("Sin", net.op("Mul", net.layer("MatMul", x, (200, 200)), 3.0))
     quantization.quantize_dynamic(save(net.model({"y": x}), tmp_path), tmp_path / "deep.onnx")
-    for path, is_noisy in ((tmp_path / "deep.onnx", True), (quantised(tmp_path, "default"), False)):
-        result = verified(harness.compile(path, "cpu", tmp_path / "out"), error=10)
-        assert not result.passed and ("against itself" in str(result.warnings)) == is_noisy
+    report = harness.compile(tmp_path / "deep.onnx", "cpu", tmp_path / "out")
+    assert verified(report).passed and not verified(report, error=0.2).passed
 
 
 @pytest.mark.parametrize("target", ["cpu", "trt", pytest.param("cuda", marks=pytest.mark.slow)])

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 from functools import partial
+from multiprocessing import forkserver
 
 import numpy as np
 import onnx
@@ -128,6 +129,7 @@ def test_fp16_rounding_that_swamps_the_values(tmp_path):
 
 
 def test_trials_on_a_gpu_inherit_the_imports_and_nothing_else(monkeypatch):
+    forkserver._forkserver._stop()  # Another test may have started it with other imports.
     monkeypatch.setattr(isolation, "find_gpu", lambda: "a GPU")
     monkeypatch.setattr(isolation, "inherited", "CUDA's state", raising=False)
     state = (
