@@ -17,6 +17,7 @@ from harness.compiler.cpu.functions import use_own_functions
 from harness.compiler.cpu.link import link_settings
 from harness.compiler.cpu.lower import lower_for_cpu
 from harness.compiler.cpu.peak import with_peak_probe
+from harness.compiler.cpu.remainders import fence_remainders
 from harness.compiler.cpu.scratch import scratch_bytes
 from harness.compiler.cpu.target import Cpu
 from harness.compiler.cuda.gpus import overlaps_kernels
@@ -68,7 +69,7 @@ def write_cpu_library(
         dump("lowered", module)
         with journal.stage("codegen", f"Generating code for {cpu.name}"):
             probed, peak_flops = with_peak_probe(module, cpu)
-            to.link(probed, target, use_own_functions, **link_settings(cpu))
+            to.link(probed, target, use_own_functions, fence_remainders, **link_settings(cpu))
     to.manifest.cpu = CpuSpec(scratch_bytes(module), peak_flops, f"{to.prefix}kernels.json")
     described = describe_kernels(module, imported.numbered)
     (to.folder / to.manifest.cpu.kernels).write_text(json.dumps(described))

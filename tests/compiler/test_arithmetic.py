@@ -3,6 +3,7 @@
 import itertools
 
 import numpy as np
+import onnx
 import pytest
 from onnx import TensorProto
 
@@ -221,4 +222,19 @@ def test_chains_that_reuse_their_values_compile(target, tmp_path):
         for _ in range(32):
             value = link(value)
         outputs[name] = value
+    assert_same(run(net.model(outputs), feeds, target, tmp_path))
+
+
+@pytest.mark.parametrize("target", ["cpu", "cuda"])
+def test_indices_that_compilers_simplify_wrongly(target, tmp_path):
+    """LLVM drops a remainder by a power of two, and TVM mistakes a falling index's quotient."""
+    net, outputs = Network(), {}
+    shapes = {"a": (1, 3, 16), "b": (5, 8), "c": (2, 3, 32), "d": (3, 15, 9, 2)}
+    feeds = {name: net.random.random(shape, np.float32) for name, shape in shapes.items()}
+    *tiled, d = (net.input(*feed) for feed in feeds.items())
+    for x, repeats in zip(tiled, ([3, 3, 2], [3, 4], [1, 3, 2]), strict=True):
+        outputs[f"tiled{len(outputs)}"] = net.op("Tile", x, np.int64(repeats))
+    rows = net.op("Flatten", net.op("Cast", net.op("Mul", d, 1000.0), to=onnx.TensorProto.INT32))
+    twice = net.op("Concat", rows, rows, axis=1)
+    outputs["flipped"] = net.op("Slice", twice, [-1], [-1000], [1], [-1])
     assert_same(run(net.model(outputs), feeds, target, tmp_path))

@@ -27,7 +27,7 @@ from harness.compiler.dataflow import (
     tidy,
     with_arguments,
 )
-from harness.compiler.lowering.arithmetic import identity, maximum, minimum
+from harness.compiler.lowering.arithmetic import identity, maximum, minimum, opaque
 from harness.compiler.lowering.elementwise import elementwise_kernels
 from harness.compiler.lowering.norms import spelled_out
 from harness.compiler.lowering.operators import replacing
@@ -36,7 +36,7 @@ from harness.compiler.lowering.scatter import scatter
 from harness.compiler.origins import numbers_in, tag
 
 _LONE_RESHAPE = re.compile(r"reshape\d*")
-_LONG_SUM = 1024
+_LONG_SUM = 256
 _ACCUMULATING = "matmul einsum nn.conv2d nn.conv3d nn.avg_pool2d nn.avg_pool3d".split()
 
 
@@ -59,7 +59,7 @@ def fuse_the_rest(module: IRModule, on_gpu: bool) -> IRModule:
             module, replacing(dict.fromkeys(("sum", "mean"), _summed_in_float64))
         )
     ours = {"relax.gather_elements": _gather_elements, "relax.gather_nd": _gather_nd}
-    ours["relax.take"] = _take
+    ours |= {"relax.take": _take, "relax.flip": _flip}
     ours |= dict.fromkeys(("relax.max", "relax.min"), partial(_extreme, on_gpu=on_gpu))
     ours |= elementwise_kernels(on_gpu)
     for step in (
@@ -180,6 +180,20 @@ def _wrapped(index: Any, size: Any) -> Any:
 def _take(builder: Any, call: Expr) -> Expr:
     """In TVM's `fast` mode it prints a warning."""
     return builder.call_te(topi.take, *call.args, call.attrs.axis, mode="wrap")
+
+
+def _flip(builder: Any, call: Expr) -> Expr:
+    """TVM's simplifier gets quotients of a falling index wrong, as behind a reshape."""
+
+    def compute(x: Any) -> Any:
+        axis = int(call.attrs.axis) % x.ndim
+
+        def element(*at: Any) -> Any:
+            return x(*at[:axis], opaque(x.shape[axis] - 1 - at[axis]), *at[axis + 1 :])
+
+        return te.compute(x.shape, element)
+
+    return builder.call_te(compute, call.args[0], primfunc_name_hint="flip")
 
 
 def _gather_elements(builder: Any, call: Expr) -> Expr:
