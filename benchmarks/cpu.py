@@ -14,7 +14,7 @@ import numpy as np
 import typer
 
 import harness
-from harness.artifact import Artifact
+from harness.artifact.store import Artifact
 
 _MINILM = "hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx"
 _DEFAULT = ("yolo11n-seg", "MiniLM", "resnet50", "mobilenet", "mobilenet-odd")
@@ -49,7 +49,7 @@ def _peak_megabytes(artifact: str, is_ours: bool) -> float:
 
 
 def _row(model: str, seconds: float, threads: list[int], arch: str | None) -> list[str]:
-    from harness.evaluate.bench import bench
+    from harness.tools.bench.run import bench
 
     with tempfile.TemporaryDirectory() as folder:
         report, cells = _compiled(model, Path(folder), arch), [Path(model).stem]

@@ -12,7 +12,7 @@ from typing import Annotated
 
 import typer
 
-from harness.options import parse_shapes
+from harness.support.options import parse_shapes
 
 
 def stock(model: Path, flags: list[str]) -> None:
@@ -45,7 +45,7 @@ def main(
     ours = measured("harness", "compile", model, "--target", "trt", "--dry-run", *flags)
     theirs = measured("benchmarks.import_time", model, "--only-stock", *flags)
     # Only now, since a child's peak starts from its parent's.
-    from harness.graph import source
+    from harness.frontend import source
 
     tensors = (value.const_value for value in source.load(model).graph.initializers.values())
     weights = sum(tensor.nbytes for tensor in tensors if tensor is not None)

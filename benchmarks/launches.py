@@ -14,12 +14,12 @@ from typing import Annotated
 import numpy as np
 import typer
 
-from harness.arrays import read_arrays
-from harness.artifact import Artifact
+from harness.artifact.store import Artifact
+from harness.cli.printing.text import say, table
 from harness.emulator.executor import EmulatedExecutor
 from harness.emulator.trace import Launch, Trace
-from harness.printing.text import say, table
 from harness.runtime.feeds import require_match
+from harness.support.arrays import read_arrays
 
 # The first pattern that matches an opcode gives its kind.
 KINDS = {

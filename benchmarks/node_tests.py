@@ -20,20 +20,20 @@ from onnx.backend.test.loader import load_model_tests
 from tvm import relax
 
 from harness import InputError, backend
-from harness.compiler.dataflow import all_bindings, array_of, is_constant
-from harness.compiler.importer import import_model
-from harness.compiler.offload.partition import partition
+from harness.backends.tensorrt.library import find_tensorrt
+from harness.backends.tensorrt.offload.partition import partition
 from harness.emulator.fp16 import round_every_half
-from harness.graph import ort, source
-from harness.graph.analysis.host import host_reasons
-from harness.graph.analysis.settings import deciding_inputs
-from harness.graph.edit import spec_of
-from harness.graph.passes.split_tail import split_tail
-from harness.graph.prepare import prepare, prepare_for_import
-from harness.journal import Journal
-from harness.machine import allowed_cpus
-from harness.options import Feeds, ModelOptions
-from harness.trt.library import find_tensorrt
+from harness.frontend import ort, source
+from harness.frontend.analysis.host import host_reasons
+from harness.frontend.analysis.shape_inputs import shape_determining_inputs
+from harness.frontend.importer import import_model
+from harness.frontend.passes.split_tail import split_tail
+from harness.frontend.prepare import prepare, prepare_for_import
+from harness.ops.graph import spec_of
+from harness.support.diagnostics import Diagnostics
+from harness.support.machine import allowed_cpus
+from harness.support.options import Feeds, ModelOptions
+from harness.support.relax.dataflow import all_bindings, array_of, is_constant
 
 # Bodies of functions repeat their operator's test, and the other two are random.
 _LEFT_OUT = ("_expanded", "training_dropout", "bernoulli")
@@ -107,7 +107,7 @@ def on_the_cpu(case: Case) -> Any:
 def on_tensorrt(case: Case) -> Any:
     """TensorRT builds the region, and ONNX Runtime plays it. Refused unless all is offloaded."""
     model, feeds = _static(case)
-    prepare_for_import(model, "trt", Journal())
+    prepare_for_import(model, True, Diagnostics())
     if reasons := host_reasons(model.graph):
         raise InputError(next(iter(reasons.values())))
     built = partition(import_model(model), (), True, find_tensorrt(), _CAPABILITY)
@@ -153,8 +153,8 @@ def _static(case: Case) -> tuple[ir.Model, Feeds]:
         onnx.save(case.model, path := Path(folder, "model.onnx"))
         model = source.load(path)
     feeds = dict(zip((v.name for v in case.model.graph.input), case.inputs, strict=False))
-    constants = {name: feeds.pop(name) for name in deciding_inputs(model)}
-    prepare(model, ModelOptions(constants=constants), Journal())
+    constants = {name: feeds.pop(name) for name in shape_determining_inputs(model)}
+    prepare(model, ModelOptions(constants=constants), Diagnostics())
     return model, feeds
 
 

@@ -2,16 +2,15 @@
 
 import os
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from harness.arrays import as_array
-from harness.artifact import Artifact
+from harness.artifact.report import BuildReport
+from harness.artifact.store import Artifact
 from harness.errors import InputError, explaining_out_of_memory
-from harness.options import BuildOptions, Feeds, ModelOptions, Shapes, specialisations
-from harness.outputs import require_separate_build
-from harness.report import BuildReport
+from harness.support.arrays import as_array
+from harness.support.options import BuildOptions, Feeds, ModelOptions, Shapes, specialisations
+from harness.support.outputs import require_separate_build
 
 if TYPE_CHECKING:
     from harness.runtime.session import Session
@@ -59,7 +58,7 @@ def compile(
     switches = bool(require_full), bool(dry_run), bool(strict)
     options = BuildOptions(target, arch, _names(exclude), *switches, folder)
 
-    from harness.sources import locate, model_files
+    from harness.support.sources import locate, model_files
 
     path = locate(model)
     destination = Path(output or default_output(path, target, precision))
@@ -67,7 +66,7 @@ def compile(
     require_separate_build([path], replaced, folder)
 
     def build() -> BuildReport:
-        from harness.compiler import build
+        from harness.backends import build
 
         # Finding external data imports ONNX, which a cached build does without.
         require_separate_build(model_files(path), replaced, folder)
@@ -76,7 +75,7 @@ def compile(
     if dry_run or dump or not cache or os.environ.get("HARNESS_NO_CACHE") == "1":
         return build()
 
-    from harness.cache import cached_build
+    from harness.artifact.cache import cached_build
 
     return cached_build(path, destination, (model_options, options), build)
 
@@ -109,29 +108,10 @@ def load(
     `threads` is for CPU builds, and defaults to the cores that the process may use. `device` is
     a GPU, as `1` or `"cuda:1"`. With `emulate`, a GPU build runs on the CPU, slowly.
     """
+    from harness.tools.sessions import open_session
+
     with Artifact.open(artifact) as opened:
         return open_session(opened, threads=threads, device=device, emulate=emulate)
-
-
-def open_session(
-    artifact: Artifact, *, threads: int | None = None, device: int | str = 0, emulate: bool = False
-) -> "Session":
-    """As `load`, for a caller that reads more of the same version of the artifact."""
-    from harness.runtime.loading import open_executors
-    from harness.runtime.session import Session
-    from harness.runtime.vm import require_runnable
-
-    if not emulate or artifact.manifest.target == "cpu":
-        return Session(artifact, *open_executors(artifact, threads, device))
-
-    from harness.emulator.executor import EmulatedExecutor
-
-    require_runnable(artifact)
-    # The emulator's processes open the artifact by its path, so they get one that cannot change.
-    with artifact.private_copy() as folder:
-        copy = replace(artifact, folder=folder)
-        executors = [EmulatedExecutor(copy, n) for n in range(len(artifact.specialisations))]
-    return Session(artifact, *executors)
 
 
 def partition_for_tensorrt(mod: Any, exclude: Collection[str] = ()) -> Any:
@@ -139,6 +119,6 @@ def partition_for_tensorrt(mod: Any, exclude: Collection[str] = ()) -> Any:
 
     `exclude` names Relax operators that stay on TVM, such as `relax.nn.leakyrelu`.
     """
-    from harness.compiler.offload import drop_in
+    from harness.backends.tensorrt.offload import drop_in
 
     return drop_in.partition_for_tensorrt(mod, exclude)

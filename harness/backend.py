@@ -11,8 +11,8 @@ from onnx.backend import base
 
 from harness import api
 from harness.errors import InputError
-from harness.graph import source
-from harness.graph.analysis.settings import deciding_inputs
+from harness.frontend import source
+from harness.frontend.analysis.shape_inputs import shape_determining_inputs
 from harness.runtime.session import Session
 
 _MOST_BUILDS = 16
@@ -27,7 +27,7 @@ class PreparedModel(base.BackendRep):
         onnx.save(model, self._path)
         loaded = source.load(self._path)
         self._names = [str(v.name) for v in loaded.graph.inputs if not v.is_initializer()]
-        self.specialised_on = deciding_inputs(loaded)
+        self.specialised_on = shape_determining_inputs(loaded)
         self._sessions: dict[tuple[Any, ...], Session] = {}
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:

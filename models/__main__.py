@@ -4,7 +4,7 @@ from pathlib import Path
 
 import typer
 
-from harness.staging import staged_file
+from harness.support.staging import staged_file
 from models.catalogue import BUILDERS
 
 

@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from harness.graph.ort import open_session
+from harness.frontend.ort import open_session
 
 OPSET = 17
 # Wider, and a deep random network grows each rounding error as no trained one does.

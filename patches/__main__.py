@@ -20,7 +20,7 @@ from typing import Any
 import onnx
 
 _FOLDER = Path(__file__).parent
-_STOCK = _FOLDER.parent / "harness" / "compiler" / "stock_tvm.py"
+_STOCK = _FOLDER.parent / "harness" / "backends" / "stock_tvm.py"
 _PATIENCE_SECONDS = 120
 
 
@@ -65,7 +65,7 @@ def main() -> None:
         found = _tried(file.parent, defect["check"])
         state = {"works": "gone", "untested": "untested"}.get(found["status"], "present")
         print(f"{state:9}{file.parent.name}: {found['detail'][:100]}", flush=True)
-        needed[defect["mended_by"]] |= state != "gone"
+        needed[defect["fixed_by"]] |= state != "gone"
         if flags.record and state != "untested":
             _record(
                 file,

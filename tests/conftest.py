@@ -5,7 +5,7 @@ import pytest
 from hypothesis import HealthCheck, Phase, settings
 
 import harness
-from harness.machine import find_gpu
+from harness.support.machine import find_gpu
 from models.network import Network
 from tests.support import ROOT, save
 

@@ -11,13 +11,13 @@ import onnx
 import pytest
 
 import harness
-from harness.artifact import Artifact
-from harness.graph import ort, source
-from harness.graph.prepare import prepare
-from harness.journal import Journal
-from harness.machine import find_gpu
-from harness.options import ModelOptions, compute_capability
-from harness.trt.library import find_tensorrt
+from harness.artifact.store import Artifact
+from harness.backends.tensorrt.library import find_tensorrt
+from harness.frontend import ort, source
+from harness.frontend.prepare import prepare
+from harness.support.diagnostics import Diagnostics
+from harness.support.machine import find_gpu
+from harness.support.options import ModelOptions, compute_capability
 
 ROOT = Path(__file__).parent.parent
 SHARED_MODELS = ROOT.parent / "shared" / "models"
@@ -54,9 +54,9 @@ def shared_model(name, folder):
 
 
 def prepared(path, **options):
-    model, journal = source.load(path), Journal()
-    prepare(model, ModelOptions(**options), journal)
-    return model, journal
+    model, diagnostics = source.load(path), Diagnostics()
+    prepare(model, ModelOptions(**options), diagnostics)
+    return model, diagnostics
 
 
 def random_feeds(specs, seed=0):

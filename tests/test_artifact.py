@@ -6,8 +6,8 @@ import pytest
 
 import harness
 from harness import InputError, MachineError
-from harness.artifact import Artifact, require_replaceable
-from harness.staging import staged_folder
+from harness.artifact.store import Artifact, require_replaceable
+from harness.support.staging import staged_folder
 
 
 @pytest.fixture

@@ -14,13 +14,13 @@ from onnx import helper
 
 import harness
 from harness import InputError
-from harness.arrays import read_arrays
-from harness.artifact import Artifact, require_replaceable
-from harness.evaluate.reference import Reference
-from harness.evaluate.runner import Runner
-from harness.evaluate.tolerance import Tolerance
-from harness.evaluate.verify import verify
-from harness.staging import staged_folder
+from harness.artifact.store import Artifact, require_replaceable
+from harness.support.arrays import read_arrays
+from harness.support.staging import staged_folder
+from harness.tools.verify.reference import Reference
+from harness.tools.verify.run import verify
+from harness.tools.verify.runner import Runner
+from harness.tools.verify.tolerance import Tolerance
 from tests.support import parse, prepared, save
 
 HEAD = "g (float[2] x) => (float[2] y)"
@@ -118,7 +118,7 @@ def test_an_untidy_model_just_works(tmp_path):
 def test_a_kill_leaves_the_old_artifact(small_model, tmp_path):
     harness.compile(small_model, "cpu", out := tmp_path / "out")
     script = (
-        "import os, pathlib, sys; from harness.staging import staged_folder\n"
+        "import os, pathlib, sys; from harness.support.staging import staged_folder\n"
         "with staged_folder(pathlib.Path(sys.argv[1]), print) as folder:\n"
         "    (folder / 'model.so').write_text('half'); os.kill(os.getpid(), 9)"
     )

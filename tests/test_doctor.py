@@ -1,7 +1,7 @@
 import pytest
 
-from harness import doctor
-from harness.machine import Gpu
+from harness.support.machine import Gpu
+from harness.tools import doctor
 
 
 def part(name):
@@ -23,7 +23,7 @@ def test_two_onnxruntimes_clash(monkeypatch):
 
 
 def test_each_lack_comes_with_its_mend_and_its_cost(monkeypatch):
-    monkeypatch.setattr(doctor.toolchain, "cuda_file", lambda name: None)
+    monkeypatch.setattr("cuda.pathfinder.find_nvidia_header_directory", lambda name: None)
     monkeypatch.setattr(doctor, "find_gpu", lambda: Gpu("mock", 89, 12))
     assert "pip install 'relax-harness[cuda]'" in part("CUDA").detail
     assert "driver 580" in part("GPU").detail

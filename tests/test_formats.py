@@ -4,10 +4,10 @@ import json
 import shutil
 from pathlib import Path
 
-from harness.artifact import Manifest
-from harness.compiler.cuda.problem import Tile
-from harness.compiler.cuda.tuning import read_records
-from harness.matrix.results import read_results
+from harness.artifact.manifest import Manifest
+from harness.backends.cuda.problem import Tile
+from harness.backends.cuda.tuning import read_records
+from harness.tools.matrix.results import read_results
 
 KEPT = Path(__file__).with_name("formats")
 

@@ -8,7 +8,7 @@ from tests.support import ROOT
 def test_each_defect_names_a_module_and_a_version():
     for file in ROOT.glob("patches/*/defect.toml"):
         defect = tomllib.loads(file.read_text())
-        assert (ROOT / defect["mended_by"]).is_file() and defect["versions"], file
+        assert (ROOT / defect["fixed_by"]).is_file() and defect["versions"], file
 
 
 def test_the_command_tells_present_from_gone():

@@ -10,10 +10,11 @@ import numpy as np
 import pytest
 
 import harness
-from harness import staging
-from harness.artifact import Artifact, require_replaceable
-from harness.snapshot import Snapshot
-from harness.staging import staged_folder
+from harness.artifact.store import Artifact, require_replaceable
+from harness.support import staging
+from harness.support.snapshot import Snapshot
+from harness.support.staging import staged_folder
+from harness.tools.sessions import open_session
 from models.network import Network
 from tests.support import expected, save
 
@@ -77,7 +78,7 @@ def test_an_emulated_load_keeps_the_version_that_it_opened(tmp_path):
     versions = build_versions(tmp_path, "trt")
     opened = Artifact.open(versions[0][0])
     install(versions[1][0], opened.folder)
-    assert version_of(harness.api.open_session(opened, emulate=True), versions) == 0
+    assert version_of(open_session(opened, emulate=True), versions) == 0
 
 
 def test_a_load_waits_where_a_swap_takes_two_renames(versions, tmp_path):

@@ -9,9 +9,9 @@ import onnx
 import pytest
 
 import harness
-from harness.artifact import Artifact
-from harness.cache import environment
-from harness.graph import source
+from harness.artifact.cache import environment
+from harness.artifact.store import Artifact
+from harness.frontend import source
 from models.failures import frozen_router
 from tests.support import cli, parse, save
 

@@ -9,7 +9,7 @@ import typer
 
 from benchmarks.gpu.pack import write_pack
 from benchmarks.gpu.records import fastest_tiles, slowdowns_of_choices
-from harness.compiler.cuda.tuning import SHIPPED, keep_records
+from harness.backends.cuda.tuning import SHIPPED, keep_records
 
 app = typer.Typer(add_completion=False)
 

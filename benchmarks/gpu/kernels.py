@@ -14,13 +14,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from cuda.pathfinder import find_nvidia_binary_utility
+
 from benchmarks.gpu.probes import outcome, seeded
 from benchmarks.gpu.results import Row
-from harness.artifact import TensorSpec
 from harness.errors import CheckError, MachineError
+from harness.ops.dtypes import TensorSpec
 from harness.runtime.device import Device
-from harness.runtime.replay import Replay
-from harness.toolchain import cuda_file
+from harness.runtime.graph_executor import CudaGraphExecutor
 
 _LAUNCHES_A_GRAPH, _GRAPHS, _KERNELS_A_FILE = 20, 9, 32
 _STARTS_EARLY, _MOST_DYNAMIC_SHARED_BYTES = 6, 8  # From cuda.h.
@@ -40,7 +41,7 @@ def measure_kernels(
     payload: Path, plan: Row, part: Row, device: Device, obstacle: str | None
 ) -> Iterator[Row]:
     """Yields two rows for each of the part's kernels: which it is, and then how it did."""
-    if not (nvcc := shutil.which("nvcc") or cuda_file("bin/nvcc")):
+    if not (nvcc := shutil.which("nvcc") or find_nvidia_binary_utility("nvcc")):
         raise MachineError("Kernels are compiled here to be run alone, which needs nvcc.")
     names = set(part["names"])
     batches = [
@@ -48,7 +49,7 @@ def measure_kernels(
         for batch in _batches(plan["cases"])
         if any(variant["name"] in names for case in batch for variant in case["variants"])
     ]
-    command = [str(nvcc), "-w", "-std=c++17", f"-arch={plan['arch']}"]
+    command = [str(nvcc), "-w", "-std=c++17", f"-arch={plan['arch']}", f"-I{payload / 'kernels'}"]
     compile_ = partial(_compile, payload, command, "ptx" if part["emulate"] else "cubin")
     kernels = _Kernels(device, plan["starts_early"], part, obstacle)
     pool = ThreadPoolExecutor(max(1, len(os.sched_getaffinity(0)) - 1))
@@ -75,7 +76,7 @@ def _compile(folder: Path, command: list[str], kind: str, batch: list[Row]) -> b
     source = folder / f"{variants[0]['name']}.cu"
     image, unfinished = source.with_suffix(f".{kind}"), source.with_suffix(".partial")
     if not image.exists():
-        lines = (folder / "templates.cu").read_text(), *(v["entry"] for v in variants), ""
+        lines = '#include "entry.cuh"', *(v["entry"] for v in variants), ""
         source.write_text("\n".join(lines))
         arguments = [*command, f"-{kind}", str(source), "-o", str(unfinished)]
         result = subprocess.run(arguments, capture_output=True, text=True)
@@ -98,7 +99,7 @@ class _Kernels:
     def measure(self, case: Row, names: set[str], image: bytes | CheckError) -> Iterator[Row]:
         specs = [TensorSpec("", dtype, tuple(shape)) for shape, dtype in case["tensors"]]
         inputs = [seeded(spec.shape, spec.dtype, seed) for seed, spec in enumerate(specs)]
-        replay = Replay(self._device, specs, specs)
+        executor = CudaGraphExecutor(self._device, specs, specs)
         for position, variant in enumerate(case["variants"]):
             if variant["name"] not in names:
                 continue
@@ -110,14 +111,16 @@ class _Kernels:
             if isinstance(image, CheckError):
                 yield {"passed": False, "failure": str(image)}
                 continue
-            replay.record(self._work(self._module(image), variant, replay.stream), self._obstacle)
+            executor.record(
+                self._work(self._module(image), variant, executor.stream), self._obstacle
+            )
             wanted = sorted({check["tensor"] for check in case["probes"]})
-            results = dict(zip(wanted, replay.run(inputs, wanted, on_device=False), strict=True))
-            times = [replay.gpu_milliseconds() for _ in range(_GRAPHS if self._is_timed else 0)]
+            results = dict(zip(wanted, executor.run(inputs, wanted, on_device=False), strict=True))
+            times = [executor.gpu_milliseconds() for _ in range(_GRAPHS if self._is_timed else 0)]
             each = statistics.median(times) * 1e3 / _LAUNCHES_A_GRAPH if times else None
-            facts = {"microseconds": each, "captured": replay.graph is not None}
+            facts = {"microseconds": each, "captured": executor.graph is not None}
             yield outcome(case["probes"], results) | facts
-        replay.close()
+        executor.close()
 
     def _module(self, image: bytes) -> c_void_p:
         if image not in self._modules:

@@ -17,9 +17,9 @@ from typing import Any
 
 from benchmarks.gpu.children import Children, serve
 from benchmarks.gpu.results import Results, Row
-from harness.artifact import sha256
 from harness.errors import HarnessError, MachineError
-from harness.journal import log
+from harness.support.diagnostics import log
+from harness.support.hashing import sha256
 
 PYTORCH = "PyTorch cuDNN"
 _MOST_DIAGNOSED = 3  # Kernels tend to fail alike, and a sanitizer run is slow.

@@ -14,18 +14,18 @@ import onnx
 import harness
 from benchmarks.gpu.cases import write_cases
 from benchmarks.gpu.probes import probe, seeded_feeds
-from harness.arrays import write_arrays
-from harness.artifact import Artifact
-from harness.bundle import contents
-from harness.bundle.libraries import install_runtime
-from harness.compiler.cuda.gpus import overlaps_kernels
+from harness.artifact import bundle
+from harness.artifact.store import Artifact
+from harness.backends.cuda.gpus import overlaps_kernels
 from harness.errors import InputError
-from harness.evaluate.gpu_peers import gpu_openers
-from harness.evaluate.peers import static_model
-from harness.evaluate.reference import Reference
-from harness.evaluate.tolerance import Tolerance
-from harness.options import compute_capability
-from harness.staging import staged_folder
+from harness.support.arrays import write_arrays
+from harness.support.options import compute_capability
+from harness.support.staging import staged_folder
+from harness.tools.bench.gpu_peers import gpu_openers
+from harness.tools.bench.peers import static_model
+from harness.tools.bundle.libraries import install_runtime
+from harness.tools.verify.reference import Reference
+from harness.tools.verify.tolerance import Tolerance
 from models.yolo11 import yolo11n_seg
 
 _RUNS_THERE = "__init__ captured children kernels measure parts probes results torch_peer".split()
@@ -43,7 +43,7 @@ def write_pack(
 ) -> int:
     """Returns its size in bytes."""
     with (
-        staged_folder(output, contents.require_replaceable) as folder,
+        staged_folder(output, bundle.require_replaceable) as folder,
         tempfile.TemporaryDirectory() as scratch,
     ):
         payload = Path(scratch, "payload")
@@ -66,8 +66,8 @@ def write_pack(
         (scripts.parent / "__init__.py").touch()
         for name in _RUNS_THERE:
             shutil.copy(Path(__file__).with_name(f"{name}.py"), scripts)
-        contents.write_index(folder)
-        return sum((folder / name).stat().st_size for name in contents.files_in(folder))
+        bundle.write_index(folder)
+        return sum((folder / name).stat().st_size for name in bundle.files_in(folder))
 
 
 def _seeded_model(batch: int, folder: Path) -> Path:

@@ -11,19 +11,19 @@ from benchmarks.gpu.captured import describe_graph
 from benchmarks.gpu.kernels import measure_kernels
 from benchmarks.gpu.probes import outcome, seeded_feeds
 from benchmarks.gpu.results import Row
-from harness.arrays import read_arrays
-from harness.artifact import Artifact
+from harness.artifact.store import Artifact
 from harness.emulator.device import EmulatedDevice
 from harness.errors import MachineError
-from harness.evaluate.gpu_peers import gpu_openers
-from harness.evaluate.results import Benchmark, conclude
-from harness.evaluate.runner import Runner
-from harness.evaluate.timing import time_runners
-from harness.machine import cpu_name
-from harness.options import Feeds, compute_capability
 from harness.runtime.device import Device
 from harness.runtime.gpu import open_on_gpu
 from harness.runtime.session import Session
+from harness.support.arrays import read_arrays
+from harness.support.machine import cpu_name
+from harness.support.options import Feeds, compute_capability
+from harness.tools.bench.gpu_peers import gpu_openers
+from harness.tools.bench.results import Benchmark, conclude
+from harness.tools.bench.timing import time_runners
+from harness.tools.verify.runner import Runner
 
 _SECONDS_TIMED = 1.5
 

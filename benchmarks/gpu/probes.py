@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from harness.artifact import TensorSpec
-from harness.options import Feeds
+from harness.ops.dtypes import TensorSpec
+from harness.support.options import Feeds
 
 
 def seeded(shape: Any, dtype: str, seed: int) -> np.ndarray:

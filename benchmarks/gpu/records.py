@@ -4,7 +4,7 @@ import statistics
 from collections import defaultdict
 
 from benchmarks.gpu.results import Row
-from harness.compiler.cuda.problem import Tile
+from harness.backends.cuda.problem import Tile
 
 
 def _times_by_shape(rows: list[Row]) -> dict[str, dict[Tile, float]]:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from harness.errors import InputError
-from harness.staging import staged_file
+from harness.support.staging import staged_file
 
 Row = dict[str, Any]
 _SECONDS_BETWEEN_SAVES = 1  # Kernels come by the thousand.

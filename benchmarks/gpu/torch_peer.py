@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch.nn import functional as F
 
-from harness.artifact import Manifest
+from harness.artifact.manifest import Manifest
 from harness.errors import MachineError
-from harness.evaluate.runner import Runner
-from harness.options import Feeds
+from harness.support.options import Feeds
+from harness.tools.verify.runner import Runner
 
 _CASTS = {1: torch.float32, 7: torch.int64, 10: torch.float16}
 _FIRST_SETTING = {"Reshape": 1, "Resize": 1, "Slice": 1, "Split": 1}
@@ -111,12 +111,12 @@ def torch_runner(
             )
         return [values[spec.name] for spec in manifest.outputs]
 
-    replay, timer = (forward, None) if device == "cpu" else _as_graph(forward)
+    executor, timer = (forward, None) if device == "cpu" else _as_graph(forward)
 
     def run(feeds: Feeds) -> list[np.ndarray]:
         for key, array in feeds.items():
             fixed[key].copy_(torch.from_numpy(array))
-        return [result.cpu().numpy() for result in replay()]
+        return [result.cpu().numpy() for result in executor()]
 
     return Runner(name, run, timer)
 
@@ -135,15 +135,15 @@ def _as_graph(
         results = forward()
     start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
 
-    def replay() -> list[Any]:
-        graph.replay()
+    def executor() -> list[Any]:
+        graph.executor()
         return results
 
     def timer() -> float:
         start.record()
-        graph.replay()
+        graph.executor()
         stop.record()
         stop.synchronize()
         return start.elapsed_time(stop)
 
-    return replay, timer
+    return executor, timer

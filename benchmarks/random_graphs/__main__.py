@@ -10,7 +10,7 @@ from collections import Counter
 from pathlib import Path
 
 from benchmarks.random_graphs.campaign import read_results, run_seeds
-from harness.options import TARGETS
+from harness.support.options import TARGETS
 
 
 def seed_range(text: str) -> range:

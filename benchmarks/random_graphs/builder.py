@@ -16,7 +16,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from harness.graph import ort
+from harness.frontend import ort
 
 T = TypeVar("T")
 
@@ -235,7 +235,7 @@ class Builder:
             for at in np.ndindex(SAMPLES, 1 + _NOISY_RUNS):
                 runs.append(session.run(None, {k: a[(*at, ...)] for k, a in arrays.items()}))
                 require(all(0 < result.size <= _MOST_ELEMENTS for result in runs[-1]))
-        except ort.FAILURES as error:
+        except ort.OrtError as error:
             raise RejectedError from error
         results = []
         for name, parts in zip(node.output, zip(*runs, strict=True), strict=True):

@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.random_graphs.workers import Record, run_in_workers
-from harness.machine import cpu_name, find_gpu
+from harness.support.machine import cpu_name, find_gpu
 
 
 def read_results(file: Path) -> dict[int, Record]:

@@ -8,10 +8,10 @@ import onnx
 
 import harness
 from benchmarks.random_graphs.generator import Case
-from harness.artifact import Artifact
-from harness.compiler.cpu.target import CPUS, baseline_cpu
-from harness.machine import cpu_features, find_gpu
-from harness.options import compute_capability
+from harness.artifact.store import Artifact
+from harness.backends.cpu.target import CPUS, baseline_cpu
+from harness.support.machine import cpu_features, find_gpu
+from harness.support.options import compute_capability
 
 _GPU_ARCHS = ("sm_75", "sm_80", "sm_86", "sm_87", "sm_89", "sm_90", "sm_120")
 

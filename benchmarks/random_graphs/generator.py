@@ -9,8 +9,8 @@ import onnx
 from benchmarks.random_graphs import elementwise, layers, movement  # noqa: F401
 from benchmarks.random_graphs.builder import SAMPLES, Builder, names_read, require
 from benchmarks.random_graphs.operands import RULES
-from harness.graph import ort
-from harness.options import PRECISIONS, Feeds
+from harness.frontend import ort
+from harness.support.options import PRECISIONS, Feeds
 
 FEWEST_NODES, MOST_NODES = 5, 60
 _OPSETS = (9, 11, 12, 13, 14, 16, 17, 17, 18, 19, 20, 21, 23)

@@ -9,10 +9,10 @@ import typer
 from typer import Argument, Option
 
 from harness.cli import flags
+from harness.cli.printing import reports
+from harness.cli.printing.text import say
 from harness.cli.terminal import command
-from harness.journal import log
-from harness.printing import reports
-from harness.printing.text import say
+from harness.support.diagnostics import log
 
 
 def run(
@@ -25,20 +25,20 @@ def run(
 ) -> None:
     """Run an artifact once."""
     with command(as_json, verbose, [output]) as show:
-        from harness import api
-        from harness.arrays import read_arrays, write_arrays
-        from harness.artifact import Artifact
-        from harness.outputs import require_separate
-        from harness.staging import staged_file
+        from harness.artifact.store import Artifact
+        from harness.support.arrays import read_arrays, write_arrays
+        from harness.support.outputs import require_separate
+        from harness.support.staging import staged_file
+        from harness.tools.sessions import open_session
 
         feeds, opened = read_arrays(inputs), Artifact.open(artifact)
         require_separate([inputs, *opened.dependencies()], [output])
-        with api.open_session(opened, emulate=emulate) as session:
+        with open_session(opened, emulate=emulate) as session:
             names = [spec.name for spec in session.get_outputs()]
             results = dict(zip(names, session.run(None, feeds), strict=True))
         with staged_file(output) as staging:
             write_arrays(staging, results)
-        is_emulated = emulate and session.artifact.manifest.target != "cpu"
+        is_emulated = emulate and session.artifact.manifest.on_gpu
         specs = [{"name": k, "dtype": v.dtype.name, "shape": v.shape} for k, v in results.items()]
         data = {"output": str(output), "outputs": specs, "emulated": is_emulated}
         how = " (emulated)" if is_emulated else ""
@@ -57,16 +57,16 @@ def verify(
 ) -> None:
     """Compare an artifact with ONNX Runtime on the original model."""
     with command(as_json, verbose) as show:
-        from harness import api
-        from harness.artifact import Artifact
-        from harness.evaluate.results import proof_of
-        from harness.evaluate.runner import Runner
-        from harness.evaluate.tolerance import Tolerance
-        from harness.evaluate.verify import verify_artifact
+        from harness.artifact.store import Artifact
+        from harness.tools.sessions import open_session
+        from harness.tools.verify.results import proof_of
+        from harness.tools.verify.run import verify_artifact
+        from harness.tools.verify.runner import Runner
+        from harness.tools.verify.tolerance import Tolerance
 
         opened, samples = Artifact.open(artifact), flags.read_samples(inputs)
         tolerance = Tolerance.of(opened.manifest, emulate, atol, rtol)
-        with api.open_session(opened, emulate=emulate) as session:
+        with open_session(opened, emulate=emulate) as session:
             result = verify_artifact(
                 Runner.of(artifact, session), opened, model, tolerance, samples
             )
@@ -108,7 +108,7 @@ def bench(
 ) -> None:
     """Verify artifacts, then time them beside every peer that is installed."""
     with command(as_json, verbose) as show:
-        from harness.evaluate.bench import bench
+        from harness.tools.bench.run import bench
 
         result = bench(artifacts, threads, duration, flags.read_samples(inputs), model, per_kernel)
         for warning in result.warnings:
@@ -129,10 +129,10 @@ def bundle(
 ) -> None:
     """Pack an artifact to run, verify and bench where only numpy is installed."""
     with command(as_json, verbose) as show:
-        from harness.artifact import Artifact
-        from harness.bundle.write import write_bundle
-        from harness.outputs import require_separate
-        from harness.sources import locate, model_files
+        from harness.artifact.store import Artifact
+        from harness.support.outputs import require_separate
+        from harness.support.sources import locate, model_files
+        from harness.tools.bundle.write import write_bundle
 
         needed = [*Artifact.open(artifact).dependencies(), *(inputs or ())]
         require_separate(needed + (model_files(locate(model)) if model else []), folder=output)

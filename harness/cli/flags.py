@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 if TYPE_CHECKING:
-    from harness.options import Feeds, ModelOptions
+    from harness.support.options import Feeds, ModelOptions
 
 Model = Annotated[str, Argument(metavar="MODEL", help="An ONNX file, or hf://ORG/REPO/PATH.")]
 ArtifactPath = Annotated[str, Argument(metavar="ARTIFACT", help="A folder from `compile`.")]
@@ -55,14 +55,14 @@ Verbose = Annotated[bool, Option("--verbose", help="Show tracebacks and TensorRT
 
 
 def read_samples(files: list[Path] | None) -> list["Feeds"]:
-    from harness.arrays import read_arrays
+    from harness.support.arrays import read_arrays
 
     return [read_arrays(file) for file in files or ()]
 
 
 def input_files(constants: Constants, inputs: Samples) -> list[Path]:
     """The files that the model flags name."""
-    from harness.options import constant_files
+    from harness.support.options import constant_files
 
     return [*constant_files(constants or ()), *(inputs or ())]
 
@@ -71,8 +71,8 @@ def checked_model(
     model: str, constants: Constants, inputs: Samples, outputs: Iterable[Path | None]
 ) -> Path:
     """The model's file, once it is clear that no output replaces it or another input."""
-    from harness.outputs import require_separate
-    from harness.sources import locate, model_files
+    from harness.support.outputs import require_separate
+    from harness.support.sources import locate, model_files
 
     path = locate(model)
     require_separate([*model_files(path), *input_files(constants, inputs)], outputs)
@@ -94,7 +94,7 @@ def model_settings(
     dense: bool,
 ) -> dict[str, Any]:
     """The model flags, as arguments of `harness.compile`."""
-    from harness.options import parse_constants, parse_shapes
+    from harness.support.options import parse_constants, parse_shapes
 
     return {
         "shapes": parse_shapes(shapes or ()),
@@ -110,7 +110,7 @@ def model_settings(
 
 def one_static_graph(settings: dict[str, Any]) -> "ModelOptions":
     from harness.errors import InputError
-    from harness.options import ModelOptions, specialisations
+    from harness.support.options import ModelOptions, specialisations
 
     shapes, *others = specialisations(settings["shapes"])
     if others:

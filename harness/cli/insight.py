@@ -8,8 +8,8 @@ import typer
 from typer import Argument, Option
 
 from harness.cli import flags
+from harness.cli.printing import costs, reports
 from harness.cli.terminal import command
-from harness.printing import costs, reports
 
 
 def profile(
@@ -38,15 +38,15 @@ def profile(
             shapes, constants, outputs, precision, keep_fp32, inputs, pins, dense
         )
 
-        from harness.options import parse_bounds
-        from harness.profile.run import profile
+        from harness.support.options import parse_bounds
+        from harness.tools.profile.run import profile
 
         path = flags.checked_model(model, constants, inputs, [csv, html])
         result = profile(path, flags.one_static_graph(settings), parse_bounds(bounds or ()), strict)
         if csv:
             costs.write_csv(result, csv)
         if html:
-            from harness.printing.html import write_report
+            from harness.cli.printing.html import write_report
 
             write_report(html, result)
         reports.warn_of(result.findings)
@@ -55,23 +55,23 @@ def profile(
 
 def predict(
     artifact: flags.ArtifactPath,
-    images: Annotated[list[Path], Argument(metavar="IMAGE...", help="Pictures, or folders.")],
+    images: Annotated[list[Path], Argument(metavar="IMAGE...", help="Images, or folders.")],
     conf: Annotated[float, Option(help="The least score.")] = 0.25,
     iou: Annotated[float, Option(help="The most overlap within a class.")] = 0.7,
     output: Annotated[
-        Path, Option("--output", "-o", metavar="DIR", help="For the pictures and the JSON.")
+        Path, Option("--output", "-o", metavar="DIR", help="For the images and the JSON.")
     ] = Path("build/predictions"),
     emulate: flags.Emulate = False,
     as_json: flags.Json = False,
     verbose: flags.Verbose = False,
 ) -> None:
-    """Find objects in pictures with a YOLO model."""
+    """Find objects in images with a YOLO model."""
     with command(as_json, verbose) as show:
         from harness import InputError, api
-        from harness.tasks.predict import predict
+        from harness.tools.predict.run import predict
 
         with api.load(artifact, emulate=emulate) as session:
-            is_timed = not emulate or session.artifact.manifest.target == "cpu"
+            is_timed = not emulate or not session.artifact.manifest.on_gpu
             result = predict(session, images, output, conf, iou, is_timed)
         show(result, lambda: reports.predictions(result, output))
         raise typer.Exit(InputError.exit_status if result["unreadable"] else 0)
@@ -103,8 +103,8 @@ def debug(
             shapes, constants, outputs, precision, keep_fp32, inputs, pins, dense
         )
 
-        from harness.debug.run import OUTPUT_FILES, debug
-        from harness.options import BuildOptions
+        from harness.support.options import BuildOptions
+        from harness.tools.debug.run import OUTPUT_FILES, debug
 
         build = BuildOptions(target, arch, flags.comma_separated(exclude))
         written = [output / name for name in OUTPUT_FILES]

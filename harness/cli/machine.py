@@ -3,14 +3,14 @@
 from dataclasses import asdict
 
 from harness.cli import flags
+from harness.cli.printing import reports
 from harness.cli.terminal import command
-from harness.printing import reports
 
 
 def doctor(as_json: flags.Json = False, verbose: flags.Verbose = False) -> None:
     """Say what can be built and run here, and how to mend each lack."""
     with command(as_json, verbose) as show:
-        from harness.doctor import diagnose
+        from harness.tools.doctor import diagnose
 
         result = diagnose()
         show(asdict(result), lambda: reports.diagnosis(result))

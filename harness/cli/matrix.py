@@ -28,8 +28,8 @@ def matrix(
 ) -> None:
     """Compile, verify and time many models, and show what broke."""
     with command(as_json, verbose) as show:
-        from harness.matrix.run import run_matrix
-        from harness.printing.matrix import summary, write_reports
+        from harness.cli.printing.matrix import summary, write_reports
+        from harness.tools.matrix.run import run_matrix
 
         # `docker stop` and CI runners send it, and only unwinding ends the cells' processes.
         signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))

@@ -8,12 +8,12 @@ import typer
 from typer import Option
 
 from harness.cli import flags
+from harness.cli.printing import reports
 from harness.cli.terminal import command
-from harness.journal import log
-from harness.printing import reports
+from harness.support.diagnostics import log
 
 if TYPE_CHECKING:
-    from harness.report import BuildReport
+    from harness.artifact.report import BuildReport
 
 
 def compile(
@@ -46,8 +46,8 @@ def compile(
     """Build a model into an artifact."""
     with command(as_json, verbose, [html]) as show:
         from harness import api
-        from harness.outputs import require_separate_build
-        from harness.sources import locate, model_files
+        from harness.support.outputs import require_separate_build
+        from harness.support.sources import locate, model_files
 
         settings = flags.model_settings(
             shapes, constants, outputs, precision, keep_fp32, inputs, pins, dense
@@ -77,8 +77,8 @@ def compile(
 
 
 def _write_html(path: Path, settings: dict[str, Any], report: "BuildReport", html: Path) -> None:
-    from harness.printing.html import write_report
-    from harness.profile.run import profile
+    from harness.cli.printing.html import write_report
+    from harness.tools.profile.run import profile
 
     first = settings | {
         "shapes": report.shapes[0],
@@ -114,8 +114,8 @@ def simplify(
         )
         options = flags.one_static_graph(settings)
 
-        from harness.evaluate.simplify import simplify
-        from harness.graph.storage import data_file
+        from harness.frontend.storage import data_file
+        from harness.tools.simplify import simplify
 
         written = [output, data_file(output) if output.name else None]
         path = flags.checked_model(model, constants, inputs, written)

@@ -11,10 +11,10 @@ from typing import Any
 
 import typer
 
+from harness.cli.printing.text import printable
 from harness.errors import HarnessError, explaining_out_of_memory
-from harness.journal import log
-from harness.outputs import is_standard_output
-from harness.printing.text import printable
+from harness.support.diagnostics import log
+from harness.support.outputs import is_standard_output
 
 
 class _Progress(logging.Handler):

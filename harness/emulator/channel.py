@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from harness.arrays import read_arrays, write_arrays
+from harness.support.arrays import read_arrays, write_arrays
 
 
 def send(channel: Connection, header: dict[str, Any], arrays: Sequence[np.ndarray] = ()) -> None:

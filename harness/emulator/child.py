@@ -7,10 +7,10 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
-from harness.artifact import Artifact
+from harness.artifact.store import Artifact
 from harness.emulator.channel import receive, send
 from harness.errors import HarnessError
-from harness.options import compute_capability
+from harness.support.options import compute_capability
 
 
 def serve(folder: str, specialisation: int, channel: Connection) -> None:

@@ -5,14 +5,15 @@ import functools
 import os
 from contextlib import suppress
 
-from harness.artifact import Artifact, KernelSpec, RegionSpec
+from harness.artifact.manifest import KernelSpec, RegionSpec
+from harness.artifact.store import Artifact
+from harness.backends.tensorrt.engine import Engine
 from harness.emulator.host_build import DRIVER, RUNTIME, stand_in_folder, tvm_cuda_library
 from harness.errors import EmulationError, MachineError
-from harness.machine import Gpu
 from harness.runtime.device import Device
 from harness.runtime.vm import load_library
-from harness.toolchain import CUDA_MAJOR
-from harness.trt.engine import Engine
+from harness.support.machine import Gpu
+from harness.support.toolchain import CUDA_MAJOR
 
 _COUNTERS = (
     "kernel_launches",

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from harness.artifact import RegionSpec
+from harness.artifact.manifest import RegionSpec
 from harness.emulator.fp16 import round_every_half
 from harness.errors import EmulationError
-from harness.graph import ort, source
+from harness.frontend import ort, source
 from harness.runtime.feeds import array_at
 
 _ALIGNMENT = 256

@@ -12,13 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from harness.artifact import Artifact
+from harness.artifact.store import Artifact
 from harness.emulator.channel import receive, send
 from harness.emulator.trace import Trace
 from harness.errors import EmulationError, InputError, MachineError
-from harness.journal import log
-from harness.machine import cache_folder
 from harness.runtime.feeds import require_on_host
+from harness.support.diagnostics import log
+from harness.support.machine import cache_folder
 
 _ERRORS = {error.exit_status: error for error in (EmulationError, InputError, MachineError)}
 

@@ -4,7 +4,8 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from harness.graph.edit import Editor, constant_of
+from harness.ops.graph import Editor, constant_of
+from harness.ops.registry import op_of
 
 _HALF, _FLOAT = ir.DataType.FLOAT16, ir.DataType.FLOAT
 
@@ -14,7 +15,7 @@ def round_every_half(model: ir.Model) -> None:
     common.ShapeInferencePass(data_prop=False)(model)
     graph, editor = model.graph, Editor(model)
     for node in list(graph):
-        if node.op_type == "Cast":
+        if op_of(node) == "Cast":
             continue
         for index, value in enumerate(node.inputs):
             if value is None or value.dtype != _HALF:

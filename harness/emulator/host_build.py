@@ -10,9 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from harness.errors import MachineError
-from harness.journal import log
-from harness.machine import cache_folder, cpu_features, package_folder
-from harness.toolchain import CUDA_MAJOR, cuda_include_folder, cxx
+from harness.support.diagnostics import log
+from harness.support.machine import cache_folder, cpu_features, package_folder
+from harness.support.toolchain import CUDA_MAJOR, cuda_include_folders, cxx
 
 DRIVER, RUNTIME = "libcuda.so.1", f"libcudart.so.{CUDA_MAJOR}"
 _NATIVE = Path(__file__).parent / "native"
@@ -62,7 +62,7 @@ def _compile(folder: Path) -> None:
     # Each folder is one translation unit: parsing the standard headers is half of the work.
     def compile_part(part: Path) -> None:
         sources = [word for file in sorted(part.glob("*.cc")) for word in ("-include", file)]
-        compiler = [cxx(), *_FLAGS, f"-I{cuda_include_folder()}"]
+        compiler = [cxx(), *_FLAGS, *(f"-I{path}" for path in cuda_include_folders())]
         _run(*compiler, *sources, "-c", *_NO_SOURCE, "-o", folder / f"{part.name}.o")
 
     with ThreadPoolExecutor() as pool:

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from harness.checks import Check
 from harness.host.program import Call, computes
+from harness.ops.checks import Check
 
 
 @computes("If")

@@ -2,13 +2,15 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from harness.checks import Check
 from harness.host.program import Call, computes
+from harness.ops.checks import Check
+from harness.ops.elementwise import BY_NAME, Elementwise, evaluate
+from harness.ops.registry import lookup
 
 
 def _sigmoid(x: Any) -> Any:
@@ -28,7 +30,7 @@ def truncated_quotient(a: Any, b: Any) -> Any:
 _PLAIN: dict[str, Callable[..., Any]] = {
     name: getattr(np, name.lower())
     for name in "Abs Acos Acosh Add Asin Asinh Atan Atanh Ceil Cos Cosh Equal Exp Expm1 "
-    "Floor Greater IsNaN Less Log Log1p Reciprocal Round Sign Sin Sinh Sqrt Tan Tanh Where".split()
+    "Floor Greater IsNaN Less Log Log1p Round Sign Sin Sinh Sqrt Tan Tanh Where".split()
 } | {
     "And": np.logical_and,
     "BitwiseAnd": np.bitwise_and,
@@ -36,25 +38,20 @@ _PLAIN: dict[str, Callable[..., Any]] = {
     "BitwiseOr": np.bitwise_or,
     "BitwiseXor": np.bitwise_xor,
     "CastLike": lambda x, like: x.astype(like.dtype),
+    "Div": np.divide,
     "Erf": _erf,
     "GreaterOrEqual": np.greater_equal,
-    "HardSwish": lambda x: x * np.clip(x / 6 + 0.5, 0, 1),
     "Identity": lambda x: x,
     "LessOrEqual": np.less_equal,
     "Max": lambda *xs: functools.reduce(np.maximum, xs),
     "Mean": lambda *xs: functools.reduce(np.add, xs) / len(xs),
     "Min": lambda *xs: functools.reduce(np.minimum, xs),
-    "Mish": lambda x: x * np.tanh(np.logaddexp(x, 0)),
     "Mul": np.multiply,
-    "Neg": np.negative,
     "Not": np.logical_not,
     "Or": np.logical_or,
-    "PRelu": lambda x, slope: np.where(x < 0, x * slope, x),
     "Pow": lambda x, y: np.power(x, y).astype(x.dtype),
-    "Relu": lambda x: np.maximum(x, 0),
     "Sigmoid": _sigmoid,
     "Softplus": lambda x: np.logaddexp(x, 0),
-    "Softsign": lambda x: x / (1 + np.abs(x)),
     "Sub": np.subtract,
     "Sum": lambda *xs: functools.reduce(np.add, xs),
     "Xor": np.logical_xor,
@@ -97,23 +94,11 @@ def clip(call: Call, x: Any, low: Any = None, high: Any = None) -> Any:
     return x
 
 
-@computes("LeakyRelu")
-def leaky_relu(call: Call, x: Any) -> Any:
-    return np.where(x < 0, x * call.attr("alpha", 0.01), x)
+def _primitive(op: Elementwise, operands: Sequence[Any], attributes: Any) -> Any:
+    return None if op.formula else _PLAIN[str(op.onnx)](*operands)
 
 
-@computes("Elu")
-def elu(call: Call, x: Any) -> Any:
-    return np.where(x < 0, np.expm1(x) * call.attr("alpha", 1.0), x)
-
-
-@computes("HardSigmoid")
-def hard_sigmoid(call: Call, x: Any) -> Any:
-    return np.clip(x * call.attr("alpha", 0.2) + call.attr("beta", 0.5), 0, 1)
-
-
-@computes("Gelu")
-def gelu(call: Call, x: Any) -> Any:
-    if call.attr("approximate") == "tanh":
-        return x * _sigmoid(2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))
-    return x / 2 * (1 + _erf(x / math.sqrt(2)))
+@computes(*(op.onnx for op in BY_NAME.values() if op.onnx and op.formula))
+def formula(call: Call, *operands: Any) -> Any:
+    op = lookup(call.op).elementwise
+    return evaluate(_primitive, op, operands, **op.attributes(call.attr))

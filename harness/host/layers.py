@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from harness import resampling
 from harness.host.program import Call, computes
+from harness.ops import resampling
+from harness.ops.window import Window
 
 
 @computes("MatMul")
@@ -32,25 +33,13 @@ def determinant(call: Call, x: Any) -> Any:
     return np.linalg.det(x.astype(float)).astype(x.dtype)
 
 
-def _settings(call: Call, kernel: Any) -> tuple[Any, Any, Any, Any]:
-    """Strides, dilations, the span of the window, and the padding as [before, after]."""
-    ones = [1] * len(kernel)
-    strides, dilations = (np.array(call.attr(name, ones)) for name in ("strides", "dilations"))
-    pads = np.reshape(call.attr("pads", [0, 0] * len(kernel)), (2, -1))
-    return strides, dilations, (np.array(kernel) - 1) * dilations + 1, pads
-
-
 def _windows(call: Call, x: Any, kernel: Any, fill: float) -> Any:
-    """[batch, channels, *steps, *kernel]"""
-    strides, dilations, spans, pads = _settings(call, kernel)
-    if (mode := call.attr("auto_pad", "")).startswith("SAME"):
-        total = np.maximum(
-            (-(-np.array(x.shape[2:]) // strides) - 1) * strides + spans - x.shape[2:], 0
-        )
-        pads = np.array([total // 2, total - total // 2])[:: 1 if mode == "SAME_UPPER" else -1]
-    padded = np.pad(x, [(0, 0), (0, 0), *pads.T], constant_values=fill)
-    windows = sliding_window_view(padded, tuple(spans), tuple(range(2, x.ndim)))
-    return windows[:, :, *(slice(None, None, step) for step in (*strides, *dilations))]
+    """[batch, channels, *output size, *kernel]"""
+    window = Window.of_onnx(call.attr, kernel, x.shape[2:])
+    widths = [(0, 0), (0, 0), *zip(window.before, window.after, strict=True)]
+    padded = np.pad(x, widths, constant_values=fill)
+    windows = sliding_window_view(padded, tuple(window.spans), tuple(range(2, x.ndim)))
+    return windows[:, :, *(slice(None, None, n) for n in window.strides + window.dilations)]
 
 
 def _with_bias(result: Any, bias: Any) -> Any:
@@ -61,26 +50,26 @@ def _with_bias(result: Any, bias: Any) -> Any:
 def conv(call: Call, x: Any, weights: Any, bias: Any = None) -> Any:
     groups, rank = call.attr("group", 1), x.ndim - 2
     windows = _windows(call, x, weights.shape[2:], 0)
-    steps, depth = windows.shape[2 : 2 + rank], math.prod(weights.shape[1:])
+    size, k_size = windows.shape[2 : 2 + rank], math.prod(weights.shape[1:])
     columns = windows.transpose(0, 1, *range(2 + rank, 2 + 2 * rank), *range(2, 2 + rank))
-    columns = columns.reshape(len(x), groups, depth, math.prod(steps))
-    result = weights.reshape(groups, -1, depth) @ columns
-    return _with_bias(result.reshape(len(x), len(weights), *steps), bias)
+    columns = columns.reshape(len(x), groups, k_size, math.prod(size))
+    result = weights.reshape(groups, -1, k_size) @ columns
+    return _with_bias(result.reshape(len(x), len(weights), *size), bias)
 
 
 @computes("ConvTranspose", sums=True)
 def conv_transpose(call: Call, x: Any, weights: Any, bias: Any = None) -> Any:
     groups, kernel, sizes = call.attr("group", 1), weights.shape[2:], np.array(x.shape[2:])
-    strides, dilations, spans, (before, after) = _settings(call, kernel)
-    full = (sizes - 1) * strides + spans + call.attr("output_padding", 0)
+    window = Window.of_onnx(call.attr, kernel, x.shape[2:])
+    strides, full = window.strides, window.reach(sizes) + call.attr("output_padding", 0)
     result = np.zeros((len(x), groups * weights.shape[1], *full), x.dtype)
     grouped = x.reshape(len(x), groups, len(weights) // groups, math.prod(sizes))
     for tap in np.ndindex(kernel):
         matrix = weights[:, :, *tap].reshape(groups, -1, weights.shape[1]).swapaxes(1, 2)
-        starts = tap * dilations
+        starts = np.multiply(tap, window.dilations)
         places = map(slice, starts, starts + (sizes - 1) * strides + 1, strides)
         result[:, :, *places] += (matrix @ grouped).reshape(*result.shape[:2], *sizes)
-    return _with_bias(result[:, :, *map(slice, before, full - after)], bias)
+    return _with_bias(result[:, :, *map(slice, window.before, full - window.after)], bias)
 
 
 @computes("MaxPool", "AveragePool", sums=True)
@@ -97,15 +86,15 @@ def pool(call: Call, x: Any) -> Any:
 
 @computes("Resize", "Upsample")
 def resize(call: Call, x: Any, *given: Any) -> Any:
-    _, scales, sizes = (*([None] * (call.opset < 11)), *given, None, None, None)[:3]
-    listed = list(call.attr("axes", range(x.ndim)))
-    factors, results = np.ones(x.ndim, np.float32), np.array(x.shape)
-    if sizes is None or not sizes.size:
-        factors[listed] = call.setting("scales", scales)
-        results = (results.astype(np.float32) * factors).astype(int)
-    else:
-        results[listed] = sizes
+    results, factors = (
+        np.array(x.shape),
+        resampling.scales_of(call.attr, (x, *given), call.opset, x.ndim),
+    )
+    if factors is None:
+        results[list(call.attr("axes", range(x.ndim)))] = given[2]
         factors = np.divide(results, np.maximum(x.shape, 1), dtype=np.float32)
+    else:
+        results[:] = resampling.scaled_shape(x.shape, factors)
     if not results.all():
         return np.empty(results, x.dtype)
     rule = resampling.Rule.of(call.attr, call.opset)

@@ -34,7 +34,7 @@ def flatten(call: Call, x: Any) -> Any:
 
 @computes("Squeeze", "Unsqueeze")
 def squeeze(call: Call, x: Any, given: Any = None) -> Any:
-    axes = tuple(np.ravel(call.setting("axes", given, [])).astype(int))
+    axes = tuple(np.ravel(call.attr_or_input("axes", given, [])).astype(int))
     return np.squeeze(x, axes or None) if call.op == "Squeeze" else np.expand_dims(x, axes)
 
 
@@ -51,14 +51,14 @@ def concat(call: Call, *parts: Any) -> Any:
 @computes("Split")
 def split(call: Call, x: Any, given: Any = None) -> Any:
     axis, count = call.attr("axis", 0), len(call.node["outputs"])
-    sizes = call.setting("split", given) or [math.ceil(x.shape[axis] / count)] * count
+    sizes = call.attr_or_input("split", given) or [math.ceil(x.shape[axis] / count)] * count
     return tuple(np.split(x, np.cumsum(sizes)[:-1], axis))
 
 
 @computes("Slice")
 def slice_(call: Call, x: Any, *given: Any) -> Any:
     names = "starts", "ends", "axes", "steps"
-    starts, ends, axes, steps = map(call.setting, names, (*given, *[None] * 4))
+    starts, ends, axes, steps = map(call.attr_or_input, names, (*given, *[None] * 4))
     index = [slice(None)] * x.ndim
     for n, axis in enumerate(axes or range(len(starts))):
         index[axis] = slice(max(starts[n], -x.shape[axis]), ends[n], steps[n] if steps else 1)
@@ -85,7 +85,7 @@ def pad_widths(shape: Any, pads: Any, axes: Any) -> np.ndarray:
 
 @computes("Pad")
 def pad(call: Call, x: Any, pads: Any = None, fill: Any = None, axes: Any = None) -> Any:
-    widths = pad_widths(x.shape, call.setting("pads", pads), axes)
+    widths = pad_widths(x.shape, call.attr_or_input("pads", pads), axes)
     mode = call.attr("mode", "constant")
     cuts = zip(np.maximum(-widths, 0), x.shape, strict=True)
     x = x[tuple(slice(before, size - after) for (before, after), size in cuts)]

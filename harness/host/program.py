@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from harness.checks import Check
 from harness.errors import InputError
+from harness.ops.checks import Check
 
 Graph = dict[str, Any]
 Observer = Callable[[dict[str, Any], list[Any], list[Any]], None]
@@ -87,7 +87,7 @@ class Call:
     def attr(self, name: str, default: Any = None) -> Any:
         return self.node["attributes"].get(name, default)
 
-    def setting(self, name: str, given: np.ndarray | None, default: Any = None) -> Any:
+    def attr_or_input(self, name: str, given: np.ndarray | None, default: Any = None) -> Any:
         """A setting that is an attribute in old opsets and an input in new ones."""
         return self.attr(name, default) if given is None else given.tolist()
 

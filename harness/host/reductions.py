@@ -29,7 +29,7 @@ _REDUCTIONS: dict[str, Any] = {
 
 @computes(*(f"Reduce{kind}" for kind in _REDUCTIONS), sums=True)
 def reduce(call: Call, x: Any, given: Any = None) -> Any:
-    axes = tuple(np.ravel(call.setting("axes", given, [])).astype(int))
+    axes = tuple(np.ravel(call.attr_or_input("axes", given, [])).astype(int))
     over = axes if axes or call.attr("noop_with_empty_axes") else None
     function = _REDUCTIONS[call.op.removeprefix("Reduce")]
     return function(x, axis=over, keepdims=bool(call.attr("keepdims", 1))).astype(x.dtype)
@@ -52,7 +52,7 @@ def arg_extreme(call: Call, x: Any) -> Any:
 
 @computes("TopK")
 def top_k(call: Call, x: Any, given: Any = None) -> Any:
-    axis, count = call.attr("axis", -1), np.ravel(call.setting("k", given)).item()
+    axis, count = call.attr("axis", -1), np.ravel(call.attr_or_input("k", given)).item()
     if not 0 <= count <= x.shape[axis]:
         raise ValueError(f"k is {count}, and its axis has {x.shape[axis]} elements")
     if call.attr("largest", 1):

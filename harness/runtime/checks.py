@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from harness.artifact import GUARD_PREFIX, Manifest, TensorSpec
-from harness.checks import Check
+from harness.artifact.manifest import GUARD_PREFIX, Manifest
+from harness.ops.checks import Check
+from harness.ops.dtypes import TensorSpec
 
 
 class Checker:

@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from harness.artifact import Artifact, TensorSpec
+from harness.artifact.store import Artifact
 from harness.errors import MachineError
-from harness.machine import usable_threads
+from harness.ops.dtypes import TensorSpec
 from harness.runtime.feeds import array_at, require_on_host
 from harness.runtime.results import Results
 from harness.runtime.vm import CPU, Loaded, VirtualMachine, empty_tensor, require_runnable
+from harness.support.machine import usable_threads
 
 
 class CpuExecutor:

@@ -3,17 +3,20 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from harness.artifact import Artifact, KernelSpec, RegionSpec
+from harness.artifact.manifest import KernelSpec, RegionSpec
+from harness.artifact.store import Artifact
+from harness.backends.tensorrt.engine import Engine, open_region
 from harness.errors import InputError, MachineError
-from harness.journal import log
-from harness.machine import Gpu, find_gpu
-from harness.options import compute_capability
 from harness.runtime.cudart import Cudart
 from harness.runtime.vm import load_library
-from harness.toolchain import CUDA_MAJOR, INSTALL_CUDA, cuda_file, require_recent_driver
-from harness.trt.engine import Engine, open_region
-
-_RUNTIME = f"libcudart.so.{CUDA_MAJOR}"
+from harness.support.diagnostics import log
+from harness.support.machine import Gpu, find_gpu
+from harness.support.options import compute_capability
+from harness.support.toolchain import (
+    INSTALL_CUDA,
+    cuda_runtime_library,
+    require_recent_driver,
+)
 
 
 class Device:
@@ -31,7 +34,9 @@ class Device:
         try:
             self.cuda = Cudart(self._runtime_library())
         except OSError as error:
-            raise MachineError(f"Cannot load {_RUNTIME}: {error}. Run: {INSTALL_CUDA}") from error
+            raise MachineError(
+                f"Cannot load CUDA's runtime: {error}. Run: {INSTALL_CUDA}"
+            ) from error
         load_library("libtvm_runtime.so")
         load_library("libtvm_runtime_cuda.so")
 
@@ -50,7 +55,7 @@ class Device:
         return find_gpu(index)
 
     def _runtime_library(self) -> str:
-        return str(cuda_file(f"lib/{_RUNTIME}") or _RUNTIME)
+        return cuda_runtime_library()
 
     def kernel_image(self, artifact: Artifact, kernels: KernelSpec) -> bytes:
         name = choose_image(kernels, self.gpu.capability)

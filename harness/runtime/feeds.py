@@ -1,15 +1,15 @@
 """Holding a caller's tensors to an artifact's interface."""
 
 import ctypes
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from harness.artifact import Artifact, TensorSpec
+from harness.artifact.store import Artifact
 from harness.errors import InputError
-from harness.options import format_shape, format_shapes, require_choice
+from harness.ops.dtypes import TensorSpec, byte_size
+from harness.support.options import format_shape, format_shapes, require_choice
 
 _HOST_DEVICES = (1, 3)  # DLPack's CPU and pinned memory.
 
@@ -77,7 +77,7 @@ def require_on_host(specs: Sequence[TensorSpec], inputs: Sequence[Any]) -> None:
 
 def array_at(address: int, dtype: str, shape: tuple[int, ...]) -> np.ndarray:
     """A writable view of memory that something else keeps alive."""
-    size = np.dtype(dtype).itemsize * math.prod(shape)
+    size = byte_size(dtype, shape)
     if size == 0:
         return np.empty(shape, dtype)
     memory = memoryview((ctypes.c_char * size).from_address(address))

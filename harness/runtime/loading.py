@@ -2,7 +2,7 @@
 
 import re
 
-from harness.artifact import Artifact
+from harness.artifact.store import Artifact
 from harness.errors import InputError
 from harness.runtime.cpu import CpuExecutor
 from harness.runtime.device import Device
@@ -13,11 +13,13 @@ from harness.runtime.vm import Loaded
 
 def open_executors(artifact: Artifact, threads: int | None, device: int | str) -> list[Executor]:
     """One for each specialisation."""
-    target, loaded = artifact.manifest.target, Loaded()
-    if target == "cpu" and device in (0, "cpu"):
+    manifest, loaded = artifact.manifest, Loaded()
+    if not manifest.on_gpu and device in (0, "cpu"):
         return [CpuExecutor(build, threads, loaded) for build in artifact.specialisations]
     match = re.fullmatch(r"cuda|(?:cuda:)?(\d+)", str(device))
-    if target == "cpu" or match is None:
-        raise InputError(f"An artifact built for {target} cannot run on the device '{device}'.")
+    if not manifest.on_gpu or match is None:
+        raise InputError(
+            f"An artifact built for {manifest.target} cannot run on the device '{device}'."
+        )
     gpu = Device(int(match[1] or 0))
     return [open_on_gpu(build, gpu, loaded) for build in artifact.specialisations]

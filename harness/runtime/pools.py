@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import tvm_ffi
 
-from harness.artifact import TensorSpec
+from harness.ops.dtypes import TensorSpec
 from harness.runtime.device import Device
 from harness.runtime.feeds import array_at
 from harness.runtime.results import MOST_SPARES, WORTH_LENDING, Loan

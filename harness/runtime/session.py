@@ -4,12 +4,13 @@ import threading
 from collections.abc import Iterable, Mapping
 from typing import Any, Protocol, Self
 
-from harness.artifact import Artifact, TensorSpec
+from harness.artifact.store import Artifact
 from harness.errors import InputError, explaining_out_of_memory
-from harness.options import require_choice
+from harness.ops.dtypes import TensorSpec
 from harness.runtime.checks import Checker, require_guards
 from harness.runtime.feeds import ordered_inputs, specialisation_for
 from harness.runtime.tail import HostTail
+from harness.support.options import require_choice
 
 
 class Executor(Protocol):

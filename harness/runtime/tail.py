@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
-from harness.arrays import read_arrays
-from harness.artifact import Artifact
+from harness.artifact.store import Artifact
 from harness.host import Program
+from harness.support.arrays import read_arrays
 
 # BLAS has one limit for the whole process, so calls that lower it take turns.
 _limit_lock = threading.Lock()

@@ -13,9 +13,10 @@ from typing import Any, BinaryIO
 import numpy as np
 import tvm_ffi
 
-from harness.artifact import WEIGHTS, Artifact, Weight
+from harness.artifact.manifest import WEIGHTS, Weight
+from harness.artifact.store import Artifact
 from harness.errors import InputError, MachineError
-from harness.machine import PINNED, cpu_features, package_folder, require_pinned_tvm
+from harness.support.machine import PINNED, cpu_features, package_folder, require_pinned_tvm
 
 CPU, CUDA = 1, 2  # DLPack's device types.
 _OWN_MEMORY = 1  # TVM's naive allocator: what a session frees goes back to the system.

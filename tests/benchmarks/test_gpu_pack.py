@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 from benchmarks.gpu.pack import write_pack
-from harness.compiler.cuda.tuning import read_records
-from harness.machine import find_gpu
+from harness.backends.cuda.tuning import read_records
+from harness.support.machine import find_gpu
 from models.network import Network
 from models.yolo11 import yolo11n_seg
 from tests.support import ROOT, save
@@ -81,7 +81,7 @@ def rehearse(model, folder, precision, candidates, emulate=None):
 def test_every_family(tmp_path, seed, precision):
     results = rehearse(families(seed), tmp_path, precision, candidates=1)
     kinds = {row["kind"] for row in results["kernels"]}
-    assert kinds == {"Convolution", "Product", "Pool", "Normalise", "Copy"}
+    assert kinds == {"Convolution", "Matmul", "Pool", "Normalise", "Copy"}
 
 
 @pytest.mark.parametrize("precision", ["fp16", pytest.param("fp32", marks=pytest.mark.slow)])

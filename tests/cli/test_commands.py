@@ -4,8 +4,8 @@ import numpy as np
 import onnx
 import pytest
 
-from harness.machine import find_gpu
-from harness.outputs import ARTIFACT_NAMES, DUMP_NAMES
+from harness.support.machine import find_gpu
+from harness.support.outputs import ARTIFACT_NAMES, DUMP_NAMES
 from tests.support import assert_close, cli, cli_json, expected, save
 
 no_gpu = pytest.mark.skipif(find_gpu() is not None, reason="it shows what happens with no GPU")
@@ -20,7 +20,7 @@ def test_compile_reports_in_json_and_dumps_its_stages(small_model, tmp_path):
         (artifact / r[key]).is_file() for r in report["regions"] for key in ("onnx", "engine")
     )
     assert [sorted(item) for item in report["fallback"]] == [["node", "op", "reason"]]
-    assert 0.9 < report["offloaded_flops_share"] < 1
+    assert report["offloaded_flops_share"] == 1  # A nearest Resize has no FLOPs.
     assert {"cubin", "launches", "tensor_core_flops_share"} <= report["kernels"].keys()
     assert {"import", "tensorrt"} <= report["seconds"].keys()
     dumped = [path.name for path in (tmp_path / "stages").iterdir()]

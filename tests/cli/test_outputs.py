@@ -16,8 +16,8 @@ import pytest
 from typer.testing import CliRunner
 
 import harness
-from harness.cli import app
-from harness.graph import storage
+from harness.cli.app import app
+from harness.frontend import storage
 from tests.support import expected, parse
 
 X = np.float32([1, 2, 3, 4])

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from harness.artifact import TensorSpec
 from harness.emulator.device import EmulatedDevice
 from harness.emulator.trace import Trace
+from harness.ops.dtypes import TensorSpec
 from harness.runtime.device import Device
-from harness.runtime.replay import Replay
+from harness.runtime.graph_executor import CudaGraphExecutor
 
 _STARTS_EARLY = 6  # From cuda.h.
 _PROCESSES = multiprocessing.get_context("forkserver")
@@ -57,7 +57,7 @@ def _run(ptx, launches, arrays, on_gpu):
 
 def _results(device, driver, ptx, launches, arrays, before_run=lambda: None):
     specs = [TensorSpec("", str(array.dtype), array.shape) for array in arrays]
-    replay, module = Replay(device, specs, specs), c_void_p()
+    executor, module = CudaGraphExecutor(device, specs, specs), c_void_p()
     assert not driver.cuModuleLoadData(byref(module), ptx.encode())
     functions = {launch.kernel: c_void_p() for launch in launches}
     for name, function in functions.items():
@@ -68,19 +68,19 @@ def _results(device, driver, ptx, launches, arrays, before_run=lambda: None):
         arguments = (c_void_p * len(pointers))(*map(ctypes.addressof, pointers))
         attribute = (c_uint * 18)(_STARTS_EARLY, 0, 1)
         for launch in launches:
-            others = device.cuda.capture_frontier(replay.stream) if launch.is_unordered else None
+            others = device.cuda.capture_frontier(executor.stream) if launch.is_unordered else None
             if others:
-                device.cuda.set_capture_frontier(replay.stream, [])
+                device.cuda.set_capture_frontier(executor.stream, [])
             shape = launch.blocks, 1, 1, launch.threads, 1, 1
             attributes = ctypes.addressof(attribute), launch.starts_early
-            config = _Config(shape, 0, replay.stream, *attributes)
+            config = _Config(shape, 0, executor.stream, *attributes)
             function = functions[launch.kernel]
             assert not driver.cuLaunchKernelEx(byref(config), function, arguments, None)
             if others:
-                ends = others + device.cuda.capture_frontier(replay.stream)
-                device.cuda.set_capture_frontier(replay.stream, ends)
+                ends = others + device.cuda.capture_frontier(executor.stream)
+                device.cuda.set_capture_frontier(executor.stream, ends)
         return tensors
 
-    replay.record(work)
+    executor.record(work)
     before_run()
-    return replay.run(list(map(np.ascontiguousarray, arrays)), list(range(len(arrays))), False)
+    return executor.run(list(map(np.ascontiguousarray, arrays)), list(range(len(arrays))), False)

@@ -5,34 +5,34 @@ import sys
 import numpy as np
 import onnx_ir as ir
 
-from harness.artifact import Artifact
+from harness.artifact.store import Artifact
 from harness.emulator.device import EmulatedDevice
 from harness.emulator.engine import StandInContext
-from harness.evaluate.gpu_peers import engine_runner
 from harness.runtime.gpu import open_on_gpu
-from harness.runtime.replay import Replay
+from harness.runtime.graph_executor import CudaGraphExecutor
 from harness.runtime.session import Session
+from harness.tools.bench.gpu_peers import engine_runner
 from tests.support import assert_close, expected, random_feeds
 
 
 def _recorded(device, artifact, work):
-    replay = Replay(device, artifact.manifest.inputs, artifact.manifest.inputs)
-    replay.record(lambda inputs: work(replay, inputs))
+    executor = CudaGraphExecutor(device, artifact.manifest.inputs, artifact.manifest.inputs)
+    executor.record(lambda inputs: work(executor, inputs))
 
 
 def allocation_in_capture(device, artifact):
-    _recorded(device, artifact, lambda replay, _: [replay.tensor(artifact.manifest.inputs[0])])
+    _recorded(device, artifact, lambda executor, _: [executor.tensor(artifact.manifest.inputs[0])])
 
 
 def sync_in_capture(device, artifact):
-    _recorded(device, artifact, lambda replay, inputs: replay.synchronise() or inputs)
+    _recorded(device, artifact, lambda executor, inputs: executor.synchronise() or inputs)
 
 
 def _context(device, artifact):
     region = artifact.manifest.regions[0]
-    replay = Replay(device, [], [])
+    executor = CudaGraphExecutor(device, [], [])
     context = StandInContext(artifact.folder / region.onnx, region, device.library)
-    return context, replay.tensor(region.inputs[0]), replay
+    return context, executor.tensor(region.inputs[0]), executor
 
 
 def misaligned_address(device, artifact):
@@ -41,9 +41,9 @@ def misaligned_address(device, artifact):
 
 
 def unset_binding(device, artifact):
-    context, tensor, replay = _context(device, artifact)
+    context, tensor, executor = _context(device, artifact)
     context.set_tensor_address("input0", tensor.data_ptr())
-    context.execute_async_v3(replay.stream)
+    context.execute_async_v3(executor.stream)
 
 
 def _model(artifact):

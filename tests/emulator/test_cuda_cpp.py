@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from harness.compiler.cuda.nvrtc import compile_source
-from harness.machine import find_gpu
+from harness.backends.cuda.nvrtc import compile_source
+from harness.support.machine import find_gpu
 from tests.emulator.launching import Launch, run
 
 COUNT, THREADS = 512, 64

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import harness
-from harness.emulator.host_build import DRIVER, RUNTIME
-from harness.toolchain import cuda_file, cxx
+from harness.emulator.host_build import DRIVER
+from harness.support.toolchain import cuda_runtime_library, cxx
 from tests.support import ROOT, assert_close, cli, expected, random_feeds, save
 
 
@@ -59,7 +59,7 @@ def test_paths_that_need_device_memory(tmp_path, scenario):
 
 def test_nvidias_libraries_may_be_loaded_first(mixed_artifact, tmp_path, monkeypatch):
     """As by PyTorch's CUDA build, which tvm_ffi imports. The driver here finds no GPU."""
-    runtime, driver = cuda_file(f"lib/{RUNTIME}"), tmp_path / DRIVER
+    runtime, driver = cuda_runtime_library(), tmp_path / DRIVER
     command = [cxx(), "-shared", f"-Wl,-soname,{DRIVER}", "-x", "c++", "-", "-o", driver]
     failing = "".join(
         f'extern "C" int {name}() {{ return 100; }}' for name in ("cuInit", "cuModuleLoadData")

@@ -9,8 +9,8 @@ import pytest
 
 import harness
 from benchmarks import launches
-from harness.artifact import Artifact, seal
-from harness.compiler.cuda.nvrtc import compile_source
+from harness.artifact.store import Artifact, seal
+from harness.backends.cuda.nvrtc import compile_source
 from harness.errors import EmulationError
 from models.network import Network
 from tests.emulator.launching import Launch, run

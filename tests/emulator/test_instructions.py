@@ -13,9 +13,9 @@ from numpy import uint16 as u16
 from numpy import uint32 as u32
 from numpy import uint64 as u64
 
-from harness.compiler.cuda.nvrtc import compile_source
+from harness.backends.cuda.nvrtc import compile_source
 from harness.errors import EmulationError
-from harness.machine import find_gpu
+from harness.support.machine import find_gpu
 from tests.emulator.launching import Launch, run
 
 ABOVE_ONE, TINY = f32(1 + 2**-23), f32(2**-130)

@@ -6,8 +6,8 @@ import numpy as np
 import onnx
 import pytest
 
-from harness.graph import source
-from harness.graph.edit import spec_of
+from harness.frontend import source
+from harness.ops.graph import spec_of
 from tests.support import check_build, save
 
 CASES = sorted(path.stem for path in Path(__file__).parent.glob("*.onnxtxt"))

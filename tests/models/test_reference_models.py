@@ -5,8 +5,9 @@ import onnx_ir as ir
 import pytest
 
 import harness
-from harness.graph.analysis.cost import macs
-from harness.graph.edit import operands
+from harness.ops.graph import operands
+from harness.support.options import ModelOptions
+from harness.tools.profile.run import profile
 from models.yolo11 import yolo11n_seg
 from tests.support import (
     check_build,
@@ -54,7 +55,7 @@ def assert_whole(report):
 
 
 def test_the_seeded_network_has_the_real_size_and_moves_with_its_input(seeded):
-    assert sum(map(macs, prepared(seeded)[0].graph)) == 4_900_640_000
+    assert profile(seeded, ModelOptions()).macs == 4_900_640_000
     (first, first_masks), (second, second_masks) = (expected(seeded, feeds) for feeds in noise())
     change = np.abs(first - second)[0]
     assert change[:4].mean() > 1 and change[4:84].mean() > 0.02

@@ -5,13 +5,13 @@ import sys
 import numpy as np
 import pytest
 
-from harness.artifact import Artifact
-from harness.checks import BadValueError
+from harness.artifact.store import Artifact
 from harness.emulator.device import EmulatedDevice
-from harness.machine import find_gpu
+from harness.ops.checks import BadValueError
 from harness.runtime.device import Device
 from harness.runtime.gpu import open_on_gpu
 from harness.runtime.session import Session
+from harness.support.machine import find_gpu
 
 # `next` can be fed back as `at`. Each step adds one, and divides by the distance to 2.
 MODEL = """g (int64[1] at) => (int64[1] next, int64[1] y)

@@ -5,14 +5,15 @@ import sys
 
 import numpy as np
 
-from harness.artifact import Artifact, TensorSpec
+from harness.artifact.store import Artifact
 from harness.emulator.device import EmulatedDevice
-from harness.machine import find_gpu
+from harness.ops.dtypes import TensorSpec
 from harness.runtime import cudart
 from harness.runtime.device import Device
 from harness.runtime.feeds import array_at
 from harness.runtime.gpu import open_on_gpu
 from harness.runtime.session import Session
+from harness.support.machine import find_gpu
 
 SIZE = 100_000  # Of the model's input and output. It computes y = -x.
 

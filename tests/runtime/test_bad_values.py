@@ -9,8 +9,8 @@ import pytest
 
 import harness
 from harness import InputError
-from harness.checks import BadValueError
-from harness.graph.passes.place_checks import place_checks
+from harness.frontend.passes.place_checks import place_checks
+from harness.ops.checks import BadValueError
 from tests import support
 from tests.runtime import checks_on_device
 from tests.support import ROOT, assert_close, expected, prepared, random_feeds, save

@@ -6,9 +6,9 @@ import pytest
 
 import harness
 from harness import InputError, MachineError
-from harness.artifact import KernelSpec
-from harness.machine import find_gpu
+from harness.artifact.manifest import KernelSpec
 from harness.runtime.device import choose_image
+from harness.support.machine import find_gpu
 from tests.support import assert_close, expected, random_feeds, save
 
 

@@ -5,7 +5,7 @@ import pytest
 
 import harness
 from harness import InputError
-from harness.options import specialisations
+from harness.support.options import specialisations
 from models.network import Network
 from tests.support import assert_close, cli_json, expected, load, save
 

@@ -10,7 +10,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 import harness
 from harness.host import OPERATORS
-from harness.machine import allowed_cpus
+from harness.support.machine import allowed_cpus
 from tests.support import assert_close, expected, random_feeds, save
 
 pytestmark = pytest.mark.skipif(len(allowed_cpus()) < 2, reason="there is one CPU")

@@ -1,0 +1,1 @@
+"""What is stored: artifacts, the build cache and bundles."""

@@ -1,0 +1,178 @@
+"""An artifact's manifest, and the names that its library shares with the runtime."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from harness.ops.checks import STATUS, Check
+from harness.ops.dtypes import TensorSpec
+from harness.support.diagnostics import Finding
+from harness.support.options import TARGETS
+
+FORMAT = "relax-harness"
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+BUILD_RECORD = "build.json"
+LIBRARY = "model.so"
+WEIGHTS = "weights.bin"
+# Starts the name of an output that is true while a pinned branch is right.
+GUARD_PREFIX = "pinned if:"
+# Packed functions that a library for the GPU calls, and that the runtime provides.
+SYNCHRONISE = "harness.synchronise"
+DEPENDS_ON = "harness.follows"
+REGION_PREFIX = "harness.region"
+# A function of each CPU library, and its argument, that measures the cores' arithmetic peak.
+PEAK = TensorSpec("harness_peak", "float32", (16384,))
+
+
+@dataclass(frozen=True)
+class CpuSpec:
+    """`kernels` is a file that gives each kernel's nodes and FLOPs; `peak_flops` are PEAK's."""
+
+    scratch_bytes: int
+    peak_flops: int
+    kernels: str
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A dense tensor in the file WEIGHTS."""
+
+    offset: int
+    dtype: str
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class RegionSpec:
+    """A TensorRT region. The library calls it as `symbol(*inputs, *outputs)`.
+
+    `data` is the file with a large region's weights.
+    """
+
+    symbol: str
+    onnx: str
+    engine: str | None
+    inputs: list[TensorSpec]
+    outputs: list[TensorSpec]
+    data: str | None = None
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "RegionSpec":
+        return cls(**data | _tensor_lists(data))
+
+    @property
+    def files(self) -> list[str]:
+        return [self.onnx, self.data] if self.data else [self.onnx]
+
+
+@dataclass(frozen=True)
+class KernelSpec:
+    """CUDA kernels: a cubin for `arch`, and PTX that the driver compiles for later GPUs."""
+
+    arch: str
+    source: str
+    cubin: str
+    ptx: str
+
+
+@dataclass(frozen=True)
+class TailSpec:
+    """The part of the model that runs on the host. The library gives its `inputs`."""
+
+    program: str
+    constants: str
+    inputs: list[TensorSpec]
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "TailSpec":
+        return cls(
+            data["program"], data["constants"], list(map(TensorSpec.from_json, data["inputs"]))
+        )
+
+
+@dataclass
+class Manifest:
+    """All that follows from the model, the options and the versions, and nothing else.
+
+    It describes the build for the first shapes; `further` describes those for the others.
+    """
+
+    target: str
+    precision: str
+    arch: str
+    inputs: list[TensorSpec]
+    outputs: list[TensorSpec]
+    model_sha256: str
+    versions: dict[str, str]
+    host: dict[str, Any]
+    capture_obstacle: str | None = None
+    regions: list[RegionSpec] = field(default_factory=list)
+    kernels: KernelSpec | None = None
+    cpu: CpuSpec | None = None
+    constants: str | None = None
+    tail: TailSpec | None = None
+    guards: list[TensorSpec] = field(default_factory=list)  # Only older builds: see `checks`.
+    rewrites: list[Finding] = field(default_factory=list)
+    metadata: dict[str, str] = field(default_factory=dict)
+    data_sha256: dict[str, str] = field(default_factory=dict)
+    library: str = LIBRARY
+    weights: list[Weight] = field(default_factory=list)
+    further: list["Manifest"] = field(default_factory=list)
+    files: dict[str, str] = field(default_factory=dict)
+    checks: list[Check] = field(default_factory=list)
+
+    @property
+    def on_gpu(self) -> bool:
+        return TARGETS[self.target].on_gpu
+
+    @property
+    def engines(self) -> list[str]:
+        regions = (region for build in (self, *self.further) for region in build.regions)
+        return [region.engine for region in regions if region.engine]
+
+    @property
+    def library_outputs(self) -> list[TensorSpec]:
+        results = self.tail.inputs if self.tail else self.outputs + self.guards
+        has_status = any(check.place == "library" for check in self.checks)
+        return [*results, TensorSpec(STATUS, "int32", (1,))] if has_status else results
+
+    def to_json(self) -> dict[str, Any]:
+        return {"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(self)}
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Manifest":
+        fields = {key: value for key, value in data.items() if not key.startswith("format")}
+        fields |= _tensor_lists(data)
+        fields["regions"] = [RegionSpec.from_json(region) for region in data["regions"]]
+        fields["kernels"] = data["kernels"] and KernelSpec(**data["kernels"])
+        fields["cpu"] = data.get("cpu") and CpuSpec(**data["cpu"])
+        fields["tail"] = data.get("tail") and TailSpec.from_json(data["tail"])
+        fields["guards"] = list(map(TensorSpec.from_json, data.get("guards", ())))
+        fields["checks"] = list(map(Check.from_json, data.get("checks", ())))
+        fields["rewrites"] = [Finding(**rewrite) for rewrite in data["rewrites"]]
+        weights = data.get("weights", ())
+        fields["weights"] = [Weight(w["offset"], w["dtype"], tuple(w["shape"])) for w in weights]
+        fields["further"] = list(map(cls.from_json, data.get("further", ())))
+        return cls(**fields)
+
+    def needed_files(self) -> list[str]:
+        """Every file but the engines, which can be built again from their regions."""
+        names = [self.library, *(name for region in self.regions for name in region.files)]
+        names += [name for build in self.further for name in build.needed_files()]
+        if self.cpu:
+            names.append(self.cpu.kernels)
+        if self.weights:
+            names.append(WEIGHTS)
+        if self.kernels:
+            names += [self.kernels.source, self.kernels.cubin, self.kernels.ptx]
+        if self.tail:
+            names += [self.tail.program, self.tail.constants]
+        return sorted({*names, self.constants} if self.constants else set(names))
+
+    def all_files(self) -> list[str]:
+        """The build record and the engines may be missing from a working artifact."""
+        return [MANIFEST, BUILD_RECORD, *self.needed_files(), *self.engines]
+
+
+def _tensor_lists(data: dict[str, Any]) -> dict[str, Any]:
+    return {key: list(map(TensorSpec.from_json, data[key])) for key in ("inputs", "outputs")}

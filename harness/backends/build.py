@@ -1,0 +1,202 @@
+"""A whole build: from a user's model to an artifact."""
+
+import functools
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from harness.artifact.manifest import Manifest
+from harness.artifact.report import BuildReport
+from harness.artifact.store import require_replaceable, seal
+from harness.backends.cpu.backend import CpuBackend
+from harness.backends.cuda.backend import CudaBackend
+from harness.backends.protocol import Backend, Destination, Job
+from harness.backends.tail import report_tail, sampled_flops, write_tail
+from harness.backends.tensorrt.offload.backend import TensorRtBackend
+from harness.backends.tensorrt.offload.flags import check_exclusions, require_full
+from harness.frontend import source
+from harness.frontend.guards import drop_guards, is_guard
+from harness.frontend.importer import import_model
+from harness.frontend.passes.place_checks import place_checks
+from harness.frontend.passes.split_tail import Tail, split_tail
+from harness.frontend.prepare import prepare, prepare_for_import
+from harness.ops.dtypes import TensorSpec
+from harness.ops.graph import all_nodes, constant_of, spec_of
+from harness.support.arrays import write_arrays
+from harness.support.diagnostics import Diagnostics
+from harness.support.hashing import sha256
+from harness.support.machine import PINNED
+from harness.support.options import BuildOptions, Feeds, ModelOptions
+from harness.support.sources import recorded_path
+from harness.support.staging import staged_file, staged_folder
+from harness.transforms.weights import WeightFile
+from harness.version import __version__
+
+BACKENDS: dict[str, type[Backend]] = {
+    "trt": TensorRtBackend,
+    "cuda": CudaBackend,
+    "cpu": CpuBackend,
+}
+_CONSTANTS = "constants.npz"
+
+
+def build(
+    path: Path, output: Path, specialisations: Sequence[ModelOptions], options: BuildOptions
+) -> BuildReport:
+    prefixes = ["", *(f"shapes{n}/" for n in range(1, len(specialisations)))]
+    builds = [
+        _Build(path, model_options, options, prefix)
+        for model_options, prefix in zip(_with_own_samples(specialisations), prefixes, strict=True)
+    ]
+    if options.dry_run:
+        for each in builds:
+            each.translate()
+        return _report(builds)
+    with staged_folder(output, require_replaceable) as folder:
+        weights = WeightFile(folder)
+        manifest, *further = (each.write(folder, weights) for each in builds)
+        manifest.further = further
+        report = _report(builds)
+        record = {
+            "source": {"path": recorded_path(path), "sha256": manifest.model_sha256},
+            "rewriting": {
+                "pin_if": dict(specialisations[0].pin_if),
+                "dense": specialisations[0].dense,
+                "keep_fp32": list(specialisations[0].keep_fp32),
+            },
+            "engines": {name: sha256(folder / name) for name in manifest.engines},
+            "seconds": report.seconds,
+        }
+        seal(folder, manifest, record)
+    report.artifact = str(output)
+    return report
+
+
+def _with_own_samples(specialisations: Sequence[ModelOptions]) -> list[ModelOptions]:
+    """A sample goes with the shapes that it has. One that has none of them fails the first."""
+
+    def owner(sample: Feeds) -> int:
+        fits = [
+            all(np.shape(sample.get(name, ())) == tuple(s) for name, s in options.shapes.items())
+            for options in specialisations
+        ]
+        return fits.index(True) if any(fits) else 0
+
+    return [
+        replace(options, samples=[sample for sample in options.samples if owner(sample) == n])
+        for n, options in enumerate(specialisations)
+    ]
+
+
+def _report(builds: Sequence["_Build"]) -> BuildReport:
+    for each in builds:
+        report, diagnostics = each.report, each.diagnostics
+        report.findings, report.rewrites = diagnostics.findings, diagnostics.rewrites
+        report.seconds = {
+            stage: round(seconds, 3) for stage, seconds in diagnostics.seconds.items()
+        }
+        if each is not builds[0]:
+            builds[0].report.absorb(report)
+    return builds[0].report
+
+
+class _Translated(NamedTuple):
+    model: ir.Model
+    outputs: list[TensorSpec]
+    tail: Tail | None
+
+
+class _Build:
+    """The build for one set of shapes. `prefix` starts the names of its files."""
+
+    def __init__(
+        self, path: Path, model_options: ModelOptions, options: BuildOptions, prefix: str
+    ) -> None:
+        self.path, self.model_options, self.options = path, model_options, options
+        self.prefix, self.diagnostics, self.dumped = prefix, Diagnostics(), 0
+        self.constants: dict[str, Any] = {}
+        self.report = BuildReport(options.target, model_options.precision, "")
+        job = Job(options, prefix, self.report, self.diagnostics, self._dump)
+        self.backend = BACKENDS[options.target](job)
+
+    def translate(self) -> _Translated:
+        diagnostics, report, model = self.diagnostics, self.report, self._static_graph()
+        report.shapes = [{spec.name: spec.shape for spec in map(spec_of, model.graph.inputs)}]
+        place_checks(model, clamp_indices=not self.backend.wraps_indices)
+        outputs, tail = [v for v in model.graph.outputs if not is_guard(v)], split_tail(model)
+        self._dump("static", model)
+        output_specs = list(map(spec_of, outputs))
+        with diagnostics.stage("import", "Importing into Relax"):
+            imported = import_model(model)
+        drop_guards(model)
+        self._dump("imported", imported.module)
+
+        @functools.cache
+        def count_flops() -> int:
+            return imported.flops + (sampled_flops(tail, model, diagnostics) if tail else 0)
+
+        self.backend.partition(imported, count_flops)
+        report.fallback += report_tail(tail, diagnostics) if tail else []
+        require_full(self.options, report)
+        if self.options.strict:
+            diagnostics.require_no_findings()
+        return _Translated(model, output_specs, tail)
+
+    def write(self, folder: Path, weights: WeightFile) -> Manifest:
+        versions = {"relax-harness": __version__, **PINNED, **self.backend.find_tools()}
+        model, outputs, tail = self.translate()
+        (folder / self.prefix).mkdir(exist_ok=True)
+        manifest = self._manifest(model, outputs, versions)
+        manifest.tail = write_tail(tail, model, folder, self.prefix) if tail else None
+        self.backend.write(Destination(folder, weights, manifest))
+        if self.constants:
+            manifest.constants = _CONSTANTS
+            write_arrays(folder / _CONSTANTS, self.constants)
+        return manifest
+
+    def _static_graph(self) -> ir.Model:
+        with self.diagnostics.stage("read", f"Reading {self.path.name}"):
+            model = source.load(self.path)
+        check_exclusions(self.options.exclude, {str(node.name) for node in all_nodes(model)})
+        fixed = [v for v in model.graph.inputs if v.name in self.model_options.constants]
+        prepare(model, self.model_options, self.diagnostics)
+        self.constants = {str(value.name): constant_of(value) for value in fixed}
+        prepare_for_import(model, self.backend.runs_int8, self.diagnostics)
+        return model
+
+    def _manifest(
+        self, model: ir.Model, outputs: list[TensorSpec], versions: dict[str, str]
+    ) -> Manifest:
+        return Manifest(
+            self.options.target,
+            self.model_options.precision,
+            self.report.arch,
+            list(map(spec_of, model.graph.inputs)),
+            outputs,
+            sha256(self.path),
+            versions,
+            {"machine": self.backend.cpu.machine, "features": list(self.backend.cpu.features)},
+            checks=model.meta["checks"],
+            data_sha256={
+                os.path.relpath(file, self.path.parent): sha256(file)
+                for file in sorted(model.meta["files"])
+            },
+            rewrites=self.diagnostics.rewrites,
+            metadata=dict(model.metadata_props),
+        )
+
+    def _dump(self, stage: str, subject: Any) -> None:
+        if self.options.dump is None:
+            return
+        self.dumped += 1
+        stem = self.options.dump / f"{self.prefix}{self.dumped}-{stage}"
+        if isinstance(subject, ir.Model):
+            source.save(subject, stem.with_suffix(".onnx"))
+        else:
+            with staged_file(stem.with_suffix(".py")) as file:
+                file.write_text(subject.script())

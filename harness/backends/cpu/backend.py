@@ -1,0 +1,40 @@
+"""The cpu target."""
+
+import json
+
+from harness.artifact.manifest import CpuSpec
+from harness.backends.cpu.describe import describe_kernels
+from harness.backends.cpu.functions import use_own_functions
+from harness.backends.cpu.link import compiler_for, link_settings
+from harness.backends.cpu.lower import lower_for_cpu
+from harness.backends.cpu.peak import with_peak_probe
+from harness.backends.cpu.remainders import fence_remainders
+from harness.backends.cpu.scratch import scratch_bytes
+from harness.backends.cpu.target import choose_cpu
+from harness.backends.protocol import Backend, Destination, Job
+
+
+class CpuBackend(Backend):
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self.cpu = choose_cpu(job.options.arch)
+        job.report.arch = self.cpu.name
+
+    def find_tools(self) -> dict[str, str]:
+        compiler_for(self.cpu)
+        return {}
+
+    def write(self, to: Destination) -> None:
+        job, cpu = self.job, self.cpu
+        with cpu.target() as target:
+            with job.diagnostics.stage("lower", "Fusing and scheduling kernels"):
+                module = lower_for_cpu(self.imported.module, cpu)
+            job.dump("lowered", module)
+            with job.diagnostics.stage("codegen", f"Generating code for {cpu.name}"):
+                probed, peak_flops = with_peak_probe(module, cpu)
+                self.link(
+                    probed, target, to, use_own_functions, fence_remainders, **link_settings(cpu)
+                )
+        to.manifest.cpu = CpuSpec(scratch_bytes(module), peak_flops, f"{job.prefix}kernels.json")
+        described = describe_kernels(module, self.imported.numbered)
+        (to.folder / to.manifest.cpu.kernels).write_text(json.dumps(described))

@@ -1,0 +1,50 @@
+"""Linking a CPU library with its threads, for this machine or another."""
+
+import hashlib
+import os
+import platform
+import shutil
+import subprocess
+from pathlib import Path
+from typing import Any
+
+from harness.backends.cpu.target import Cpu
+from harness.errors import MachineError
+from harness.support.machine import cache_folder
+from harness.support.staging import staged_file
+from harness.support.toolchain import cxx
+
+_THREADS = Path(__file__).with_name("threads.cc")
+_FLAGS = ("-std=c++17", "-O2", "-fPIC", "-fno-exceptions", "-c")
+
+
+def compiler_for(cpu: Cpu) -> str:
+    if cpu.machine == platform.machine():
+        return cxx()
+    name = f"{cpu.machine}-linux-gnu-g++"
+    if found := shutil.which(os.environ.get("HARNESS_CROSS_CXX", name)):
+        return found
+    raise MachineError(
+        f"Building for {cpu.machine} needs {name}. Run: apt install "
+        f"g++-{cpu.machine.replace('_', '-')}-linux-gnu (or set HARNESS_CROSS_CXX)."
+    )
+
+
+def link_settings(cpu: Cpu) -> dict[str, Any]:
+    """Arguments for TVM's `export_library`. With -Bsymbolic, no two libraries share a pool."""
+    compiler = compiler_for(cpu)
+    options = ["-pthread", "-Wl,-Bsymbolic"]
+    return {"cc": compiler, "addons": [str(_threads_object(compiler))], "options": options}
+
+
+def _threads_object(compiler: str) -> Path:
+    source, changed = _THREADS.read_bytes(), Path(compiler).stat().st_mtime_ns
+    key = hashlib.sha256(repr((compiler, changed, _FLAGS, source)).encode()).hexdigest()
+    path = cache_folder("objects") / f"{key[:32]}.o"
+    if not path.exists():
+        with staged_file(path) as staging:
+            command = [compiler, *_FLAGS, "-x", "c++", "-", "-o", str(staging)]
+            result = subprocess.run(command, input=source, capture_output=True)
+            if result.returncode:
+                raise MachineError(f"{compiler} cannot compile: {result.stderr.decode()[:2000]}")
+    return path

@@ -1,0 +1,306 @@
+"""Matrix products, and convolutions as products of their windows.
+
+A task is a block of rows by a panel of columns. The block's operand stays in the second level of
+the cache for every panel, and a chunk of the panel's depth in the first for every tile. Whatever
+comes next is fetched meanwhile.
+"""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tvm import tirx
+from tvm.script.ir_builder import tirx as T
+
+from harness.backends.cpu.scratch import is_stale, scratch, with_scratch
+from harness.backends.cpu.target import Cpu
+from harness.backends.cpu.tile import Sums, Tile, packed, prefetch, tiles_for
+from harness.backends.cpu.vectors import Vectors
+from harness.support.relax.dataflow import constant, is_constant
+from harness.transforms.fused_op import Convolution, FusedOp, Kernel, Matmul, View
+from harness.transforms.tir import KernelWriter, loop, when
+
+_CHUNK_BYTES, _BLOCK_BYTES, _MOST_TILES, LINE = 12 << 10, 256 << 10, 24, 16
+ENOUGH_TASKS = 8
+
+
+def pitch_for(floats: int) -> int:
+    """An odd number of lines, so that rows fall in different sets of the cache."""
+    return (math.ceil(floats / LINE) | 1) * LINE
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Each of `batch` products has `rows`. A last tile steps back to end with them."""
+
+    batch: int
+    rows: int
+    k_size: int
+    vectors: Vectors
+    tile: Tile
+    block_rows: int | None = None
+
+    @property
+    def tiles(self) -> int:
+        return math.ceil(self.rows / self.tile.rows)
+
+    @property
+    def panels(self) -> int:
+        return math.ceil(self.vectors.count / self.tile.vectors)
+
+    @property
+    def height(self) -> int:
+        """The tiles of a block."""
+        if self.block_rows:
+            return math.ceil(self.block_rows / self.tile.rows)
+        most = min(_MOST_TILES, max(4, _BLOCK_BYTES // (4 * self.k_size * self.tile.rows)))
+        blocks = max(self.tiles / most, ENOUGH_TASKS / (self.batch * self.panels))
+        return math.ceil(self.tiles / math.ceil(blocks))
+
+    @property
+    def blocks(self) -> int:
+        return math.ceil(self.tiles / self.height)
+
+    @property
+    def chunk(self) -> int:
+        most = _CHUNK_BYTES // (4 * self.tile.vectors * self.vectors.lanes)
+        if self.height == 1 or self.k_size <= 2 * most:
+            return self.k_size
+        return math.ceil(self.k_size / math.ceil(self.k_size / most) / LINE) * LINE
+
+    @property
+    def chunks(self) -> int:
+        return math.ceil(self.k_size / self.chunk)
+
+    @property
+    def tile_floats(self) -> int:
+        return math.ceil(self.tile.rows * self.tile.vectors * self.vectors.lanes / LINE) * LINE
+
+    @property
+    def window_pitch(self) -> int:
+        return pitch_for(self.k_size)
+
+    def cycles(self, stride: int) -> float:
+        sharing_a_set = self.tile.rows * math.gcd(stride, 1024) / 1024
+        tiles = self.height if self.block_rows else self.tiles
+        return tiles * self.panels * self.tile.cycles * max(1, sharing_a_set / 6)
+
+
+@dataclass(frozen=True)
+class Block:
+    """A task's part of the result: `tiles` from the row `top`, which step back from `bottom`."""
+
+    batch: Any
+    panel: Any
+    top: Any
+    tiles: Any
+    bottom: Any
+
+
+def plan_matmul(
+    cpu: Cpu, sizes: tuple[int, ...], stride: int, block_rows: int | None = None
+) -> Plan:
+    """`sizes` are the batch, rows, depth and columns. Rows on the left lie `stride` apart."""
+    batch, rows, k_size, columns = sizes
+    vectors = Vectors.covering(columns, cpu.lanes)
+    tiles = tiles_for(cpu, block_rows or rows, vectors.count)
+    plans = (Plan(batch, rows, k_size, vectors, tile, block_rows) for tile in tiles)
+    return min(plans, key=lambda plan: plan.cycles(stride))
+
+
+def matmul_kernel(fused: FusedOp, cpu: Cpu) -> Kernel:
+    anchor = fused.anchor
+    if isinstance(anchor, Convolution):
+        name, a, weights = "conv", anchor.x, anchor.weights.reshape(-1, fused.shape[1])
+        sizes, stride, b = (1, fused.shape[0], len(weights)), LINE, None
+    else:
+        assert isinstance(anchor, Matmul)
+        name, a, stride, (batch, rows, k_size) = (
+            "matmul",
+            anchor.a,
+            anchor.a.layout.stride(1),
+            anchor.a.shape,
+        )
+        sizes, b = (
+            (batch, rows, k_size),
+            None if is_constant(anchor.b.base) and batch == 1 else anchor.b,
+        )
+    plan = plan_matmul(cpu, (*sizes, fused.shape[1]), stride)
+    if b is None:
+        matrix = anchor.b.elements()[0] if isinstance(anchor, Matmul) else weights
+        source = constant(packed(matrix, plan.vectors))
+    else:
+        source = b.base
+    writer = KernelWriter.for_fused_ops(name, [fused], a.base, source)
+    floats = plan.height * plan.tile_floats
+    if isinstance(anchor, Convolution):
+        floats += plan.height * plan.tile.rows * plan.window_pitch
+    with writer.body(), T.parallel(0, plan.batch * plan.blocks * plan.panels) as number:
+        panel, index = T.bind(number % plan.panels), T.bind(number // plan.panels)
+        first = T.bind(index % plan.blocks * plan.height)
+        tiles = T.bind(T.min(plan.tiles - first, plan.height))
+        block = Block(T.bind(index // plan.blocks), panel, first * plan.tile.rows, tiles, plan.rows)
+        Task(plan, fused, writer, (a, b, writer[source]), scratch(floats), block).write(cpu)
+    kernel = writer.kernel()
+    return replace(kernel, function=with_scratch(kernel.function, floats))
+
+
+class Task:
+    def __init__(
+        self,
+        plan: Plan,
+        fused: FusedOp,
+        writer: KernelWriter,
+        operands: tuple[View, View | None, Any],
+        memory: Any,
+        block: Block,
+    ) -> None:
+        self.plan, self.fused, self.writer, self.memory = plan, fused, writer, memory
+        self.a, self.b, self.weights = operands
+        self.block = block
+
+    def write(self, cpu: Cpu) -> None:
+        plan, anchor = self.plan, self.fused.anchor
+        if isinstance(anchor, Convolution):
+            with when(plan.panels == 1 or is_stale(self.block.top)):
+                self._copy_windows(anchor, cpu)
+        with loop(0, plan.chunks) as chunk, loop(0, self.block.tiles) as index:
+            top = T.bind(self._top(index))
+            is_last = plan.chunks == 1 or chunk == plan.chunks - 1
+            self._multiply(chunk, index, top)
+            with when(is_last):
+                self._finish(index, top)
+
+    def _top(self, index: Any) -> Any:
+        rows = self.plan.tile.rows
+        return T.min(self.block.top + index * rows, self.block.bottom - rows)
+
+    def _window_place(self, index: Any, row: Any) -> Any:
+        plan = self.plan
+        return plan.height * plan.tile_floats + (index * plan.tile.rows + row) * plan.window_pitch
+
+    def _sum_place(self, index: Any, row: Any, vector: Any) -> Any:
+        plan = self.plan
+        within = (row * plan.tile.vectors + vector) * plan.vectors.lanes
+        return (index * plan.tile_floats if plan.chunks > 1 else 0) + within
+
+    def _copy_windows(self, anchor: Convolution, cpu: Cpu) -> None:
+        x, window, channels = anchor.x, anchor.window, anchor.x.shape[3]
+        (height, width), vectors = window.output_size, Vectors.covering(channels, cpu.lanes)
+        with loop(0, self.block.tiles) as index, loop(0, self.plan.tile.rows) as row:
+            pixel = T.bind(self._top(index) + row)
+            image, down, across = map(
+                T.bind, (pixel // (height * width), pixel // width % height, pixel % width)
+            )
+            with loop(0, window.kernel[0]) as i, loop(0, window.kernel[1]) as j:
+                at = T.bind(window.position(0, down, i)), T.bind(window.position(1, across, j))
+                start = self._window_place(index, row) + (i * window.kernel[1] + j) * channels
+                inside = tirx.all(at[0] >= 0, at[0] < x.shape[1], at[1] >= 0, at[1] < x.shape[2])
+                with T.If(inside):
+                    for branch, is_inside in ((T.Then, True), (T.Else, False)):
+                        with branch(), loop(0, vectors.count) as vector:
+                            channel = vectors.start(vector)
+                            value = (
+                                vectors.read(self.writer, x, image, *at, channel)
+                                if is_inside
+                                else vectors.splat(0)
+                            )
+                            T.buffer_store(self.memory, value, vectors.span(start + channel))
+
+    def _column(self, panel: Any, vector: Any) -> Any:
+        return T.min(panel * self.plan.tile.vectors + vector, self.plan.vectors.count - 1)
+
+    def _weights_at(self, panel: Any, vector: Any, k_size: Any) -> Any:
+        return T.bind(
+            (self._column(panel, vector) * self.plan.k_size + k_size) * self.plan.vectors.lanes
+        )
+
+    def _multiply(self, chunk: Any, index: Any, top: Any) -> None:
+        plan, tile, vectors = self.plan, self.plan.tile, self.plan.vectors
+        start, sums = chunk * plan.chunk, Sums(tile, vectors)
+        if isinstance(self.fused.anchor, Convolution):
+            left, origin, pitch = self.memory, self._window_place(index, 0), plan.window_pitch
+        else:
+            left, pitch = self.writer[self.a.base], self.a.layout.stride(1)
+            origin = self.a.layout.index(self.block.batch, top, 0)
+        origin = T.bind(origin + start)
+        sums.fill()
+        if plan.chunks > 1:
+            with when(chunk > 0):
+                sums.fill(lambda row, n: vectors.load(self.memory, self._sum_place(index, row, n)))
+        coming = [] if self.b else self._coming_weights(chunk, index)
+        starts = [
+            T.bind(
+                self.b.layout.index(
+                    self.block.batch, start, vectors.start(self._column(self.block.panel, n))
+                )
+            )
+            if self.b
+            else self._weights_at(self.block.panel, n, start)
+            for n in range(tile.vectors)
+        ]
+        step = self.b.layout.stride(1) if self.b else vectors.lanes
+        length = (
+            plan.chunk if plan.k_size % plan.chunk == 0 else T.min(plan.k_size - start, plan.chunk)
+        )
+        with self._each_k(sums, length, left, origin + tile.rows * pitch, pitch) as k:
+            for ahead in coming:
+                prefetch(self.weights, ahead + k * step)
+            sums.add(
+                lambda row: vectors.load(left, origin + k + row * pitch, stride=0),
+                [vectors.load(self.weights, at + k * step) for at in starts],
+            )
+        sums.store(self.memory, lambda row, n: self._sum_place(index, row, n))
+
+    @contextmanager
+    def _each_k(
+        self, sums: Sums, length: Any, left: Any, next_tile: Any, pitch: int
+    ) -> Iterator[Any]:
+        """With few panels, most tiles find their rows outside the cache, so they fetch ahead."""
+        plan = self.plan
+        if plan.panels > 2 or plan.k_size % LINE or isinstance(self.fused.anchor, Convolution):
+            with sums.each_k(length, plan.k_size) as k:
+                yield k
+            return
+        with loop(0, length // LINE) as line:
+            with T.unroll(0, plan.tile.rows) as row:
+                prefetch(left, next_tile + row * pitch + line * LINE, is_near=True)
+            with sums.each_k(LINE, LINE) as k:
+                yield line * LINE + k
+
+    def _coming_weights(self, chunk: Any, index: Any) -> list[Any]:
+        """The block's tiles share out the fetching of the next chunk."""
+        plan, count = self.plan, self.plan.tile.vectors
+        if plan.height == 1 or plan.panels * plan.chunks == 1:
+            return []
+        panel = (self.block.panel + (chunk + 1) // plan.chunks) % plan.panels
+        k_size, share = (chunk + 1) % plan.chunks * plan.chunk, math.ceil(count / plan.height)
+        return [self._weights_at(panel, (index * share + n) % count, k_size) for n in range(share)]
+
+    def _finish(self, index: Any, top: Any) -> None:
+        plan, vectors, fused = self.plan, self.plan.vectors, self.fused
+        layout, first = fused.results[0].layout, self.block.batch * plan.rows + top
+        has_planes = layout.stride(0) == 1 and layout.stride(1) > 1
+        count = T.min(vectors.count - self.block.panel * plan.tile.vectors, plan.tile.vectors)
+        if vectors.count % plan.tile.vectors == 0:
+            count = plan.tile.vectors
+        with loop(0, plan.tile.rows) as row, loop(0, count) as vector:
+            place = self._sum_place(index, row, vector)
+            at = first + row, vectors.start(self._column(self.block.panel, vector))
+            value = vectors.epilogue(self.writer, fused, vectors.load(self.memory, place), *at)
+            if has_planes:
+                T.buffer_store(self.memory, value, vectors.span(place))
+            else:
+                vectors.store(self.writer, fused, value, *at)
+        if has_planes:
+            # A plane at a time. Lines of many planes would push one another out of the cache.
+            with loop(0, count) as vector, loop(0, vectors.lanes) as lane:
+                channel = T.bind(vectors.start(self._column(self.block.panel, vector)) + lane)
+                prefetch(
+                    self.writer[fused.results[0].base], layout.index(first, channel) + 3 * LINE
+                )
+                with loop(0, plan.tile.rows) as row:
+                    value = self.memory[self._sum_place(index, row, vector) + lane]
+                    Vectors(1, 1).store(self.writer, fused, value, first + row, channel)

@@ -1,0 +1,91 @@
+"""Kernels that keep channels apart: depthwise convolution, pooling and copies."""
+
+import math
+from typing import Any
+
+from tvm.script.ir_builder import tirx as T
+
+from harness.backends.cpu.rowwise import each_kind_of_run
+from harness.backends.cpu.scratch import local
+from harness.backends.cpu.target import Cpu
+from harness.backends.cpu.vectors import Vectors
+from harness.ops.window import Window
+from harness.support.relax.dataflow import constant
+from harness.transforms.fused_op import Convolution, Copy, FusedOp, Kernel, Pool
+from harness.transforms.tir import KernelWriter, loop
+
+_MOST_PIXELS, _MOST_UNROLLED = 10, 64
+
+
+def copy_kernel(fused: FusedOp, cpu: Cpu) -> Kernel:
+    assert isinstance(fused.anchor, Copy)
+    x, (rows, channels) = fused.anchor.x, fused.shape
+    vectors = Vectors.covering(channels, cpu.lanes)
+    writer = KernelWriter.for_fused_ops("copy", [fused], x.base)
+    with writer.body(), T.parallel(0, rows) as row, loop(0, vectors.count) as vector:
+        channel = vectors.start(vector)
+        vectors.finish(writer, fused, vectors.read(writer, x, row, channel), row, channel)
+    return writer.kernel()
+
+
+def _taps_inside(window: Window, axis: int, step: Any, size: int) -> tuple[Any, Any]:
+    origin, dilation = window.position(axis, step, 0), window.dilations[axis]
+    first = T.max((dilation - 1 - origin) // dilation, 0)
+    stop = T.min((size + dilation - 1 - origin) // dilation, window.kernel[axis])
+    return T.bind(first), T.bind(T.max(first, stop))
+
+
+def window_kernel(fused: FusedOp, cpu: Cpu) -> Kernel:
+    """A run of pixels keeps its sums in registers, and loads each input once for all its taps."""
+    anchor = fused.anchor
+    assert isinstance(anchor, Convolution | Pool)
+    x, window, (height, width) = anchor.x, anchor.window, anchor.window.output_size
+    vectors = Vectors.covering(fused.shape[1], cpu.lanes)
+    most = min(_MOST_PIXELS, cpu.registers // 2, max(1, _MOST_UNROLLED // window.kernel[1]))
+    runs = math.ceil(width / most)
+    pixels, lanes = math.ceil(width / runs), vectors.lanes
+    weights = [constant(anchor.weights)] if isinstance(anchor, Convolution) else []
+    is_max = isinstance(anchor, Pool) and anchor.is_max
+    writer = KernelWriter.for_fused_ops(
+        "depthwise" if weights else "pool", [fused], x.base, *weights
+    )
+    with writer.body(), T.parallel(0, x.shape[0] * height * runs) as task:
+        line, run = T.bind(task // runs), T.bind(task % runs)
+        top, bottom = _taps_inside(window, 0, line % height, x.shape[1])
+        start = run * pixels
+        with loop(0, vectors.count) as vector:
+            channel = T.bind(vectors.start(vector))
+            totals, spilled = (local(pixels * lanes) for _ in range(2))
+            for pixel in range(pixels):
+                initial = vectors.splat(-math.inf if is_max else 0)
+                T.buffer_store(totals, initial, vectors.span(pixel * lanes))
+            for taps in each_kind_of_run(window, x.shape[2], pixels, run):
+                with loop(top, bottom) as i:
+                    at = window.position(0, line % height, i), window.position(1, start, 0)
+                    origin = T.bind(x.layout.index(line // height, *at, channel))
+                    for j, inside in enumerate(taps):
+                        tap = (i * window.kernel[1] + j) * vectors.channels + channel
+                        factor = [T.bind(vectors.load(writer[w], tap)) for w in weights]
+                        with T.unroll(inside.start, inside.stop) if inside else loop(0, 0) as pixel:
+                            across = pixel * window.strides[1] + j * window.dilations[1]
+                            value = vectors.load(
+                                writer[x.base], origin + across * x.layout.stride(2)
+                            )
+                            total = vectors.load(totals, pixel * lanes)
+                            if weights:
+                                total = T.fma(value, factor[0], total)
+                            else:
+                                total = T.max(total, value) if is_max else total + value
+                            T.buffer_store(totals, total, vectors.span(pixel * lanes))
+            for slot in range(0, pixels * lanes, lanes):
+                T.buffer_store(spilled, vectors.load(totals, slot), vectors.span(slot))
+            with loop(0, T.min(width - start, pixels)) as pixel:
+                total = vectors.load(spilled, pixel * lanes)
+                if isinstance(anchor, Pool) and not is_max:
+                    left, right = _taps_inside(window, 1, start + pixel, x.shape[2])
+                    count = T.max((bottom - top) * (right - left), 1).astype("float32")
+                    total /= vectors.splat(
+                        math.prod(window.kernel) if anchor.counts_padding else count
+                    )
+                vectors.finish(writer, fused, total, line * width + start + pixel, channel)
+    return writer.kernel()

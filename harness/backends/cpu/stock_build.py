@@ -1,0 +1,22 @@
+"""An imported module under TVM's own lowering, with none of our kernels: a second opinion."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import tvm
+import tvm_ffi
+from tvm import relax
+from tvm.ir import GenericConst, IRModule
+
+from harness.backends.cpu.target import baseline_cpu
+from harness.support.relax.dataflow import Expr, array_of, is_constant
+
+
+def run_plainly(module: IRModule, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+    def aligned(expr: Expr) -> Expr:
+        return relax.const(tvm.runtime.tensor(array_of(expr))) if is_constant(expr) else expr
+
+    module = module.clone()
+    module["main"] = tvm_ffi.structural_map(module["main"], (GenericConst, aligned))
+    machine = relax.VirtualMachine(relax.build(module, baseline_cpu().target()), tvm.cpu())
+    return [result.numpy() for result in machine["main"](*map(tvm.runtime.tensor, inputs))]

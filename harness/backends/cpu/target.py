@@ -1,0 +1,67 @@
+"""The CPUs that can be built for."""
+
+import platform
+from dataclasses import dataclass
+from typing import Any
+
+import tvm
+
+from harness.errors import MachineError
+from harness.support.machine import cpu_features
+from harness.support.options import require_choice
+
+
+@dataclass(frozen=True)
+class Cpu:
+    """`features` are as /proc/cpuinfo names them. `lanes` counts float32 values in a register."""
+
+    name: str
+    machine: str
+    features: tuple[str, ...]
+    lanes: int
+    registers: int
+
+    def target(self) -> Any:
+        model = self.name if self.machine == "x86_64" else "generic"
+        triple = f"{self.machine}-unknown-linux-gnu"
+        # Kernels are unrolled as they should be, so the third level only costs time.
+        settings = {"kind": "llvm", "mtriple": triple, "mcpu": model, "opt-level": 2}
+        if self.machine == "x86_64":
+            # With their microcode updates, many Intel CPUs gather far slower than they load.
+            settings["mattr"] = ["+prefer-no-gather", "+prefer-no-scatter"]
+        return tvm.target.Target(settings)
+
+
+_V2 = ("popcnt", "sse4_1", "sse4_2", "ssse3")
+_V3 = (*_V2, "abm", "avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "movbe")
+_V4 = (*_V3, "avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl")
+# For each machine, from the most widely found to the fastest.
+CPUS = {
+    cpu.name: cpu
+    for cpu in (
+        Cpu("x86-64-v2", "x86_64", _V2, 4, 16),
+        Cpu("x86-64-v3", "x86_64", _V3, 8, 16),
+        Cpu("x86-64-v4", "x86_64", _V4, 16, 32),
+        Cpu("aarch64", "aarch64", ("asimd",), 4, 32),
+    )
+}
+
+
+def _of_this_machine() -> list[Cpu]:
+    family = [cpu for cpu in CPUS.values() if cpu.machine == platform.machine()]
+    if not family:
+        raise MachineError(f"Builds run on x86-64 and aarch64, and this is {platform.machine()}.")
+    return family
+
+
+def baseline_cpu() -> Cpu:
+    return _of_this_machine()[0]
+
+
+def choose_cpu(arch: str | None) -> Cpu:
+    """By default, the fastest that this machine can run."""
+    if arch is not None:
+        require_choice("--arch for the CPU", arch, CPUS)
+        return CPUS[arch]
+    family = _of_this_machine()
+    return next((cpu for cpu in family[::-1] if cpu_features() >= set(cpu.features)), family[0])

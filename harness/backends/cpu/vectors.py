@@ -1,0 +1,91 @@
+"""Channels as vectors: covering an axis with them, and a layer's steps and store."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from tvm import tirx
+from tvm.script.ir_builder import tirx as T
+
+from harness.transforms.arithmetic import opaque
+from harness.transforms.elementwise import primitive
+from harness.transforms.fused_op import CHANNEL_GROUP, Earlier, FusedOp, View
+from harness.transforms.tir import KernelWriter
+
+
+@dataclass(frozen=True)
+class Vectors:
+    """The last vector steps back to end with the axis, so there is no remainder to mask."""
+
+    channels: int
+    lanes: int
+
+    @classmethod
+    def covering(cls, channels: int, widest: int, groups: int = 1) -> "Vectors":
+        lanes = min(widest, 2 ** int(math.log2(channels)))
+        if groups > 1 and channels % lanes and channels * groups % CHANNEL_GROUP == 0:
+            # A vector that starts anywhere could straddle two of a view's groups of channels.
+            lanes = math.gcd(channels, lanes)
+        return cls(channels, lanes)
+
+    @property
+    def count(self) -> int:
+        return math.ceil(self.channels / self.lanes)
+
+    def start(self, index: Any) -> Any:
+        least = min if isinstance(index, int) else T.min
+        return least(index * self.lanes, self.channels - self.lanes)
+
+    def splat(self, value: Any) -> Any:
+        value = tirx.const(value, "float32") if isinstance(value, int | float) else value
+        return value if self.lanes == 1 else tirx.Broadcast(value, self.lanes)
+
+    def span(self, start: Any, stride: int = 1) -> list[Any]:
+        return [start if self.lanes == 1 else tirx.Ramp(start, stride, self.lanes)]
+
+    def cast(self, vector: Any, dtype: str) -> Any:
+        return vector.astype(dtype if self.lanes == 1 else f"{dtype}x{self.lanes}")
+
+    def load(self, buffer: Any, start: Any, stride: int = 1) -> Any:
+        if stride == 0:
+            return self.splat(buffer[start].astype("float32"))
+        return self.cast(tirx.BufferLoad(buffer, self.span(start, stride)), "float32")
+
+    def read(self, writer: KernelWriter, view: View, *position: Any) -> Any:
+        return self.load(writer[view.base], view.layout.index(*position), view.layout.stride(-1))
+
+    def finish(
+        self, writer: KernelWriter, fused: FusedOp, value: Any, row: Any, channel: Any
+    ) -> None:
+        """Apply the layer's steps to a vector of its core's result, and store it."""
+        self.store(writer, fused, self.epilogue(writer, fused, value, row, channel), row, channel)
+
+    def epilogue(
+        self, writer: KernelWriter, fused: FusedOp, value: Any, row: Any, channel: Any
+    ) -> Any:
+        values = [T.bind(value)]
+        for step in fused.epilogue:
+            operands = [
+                values[x.index]
+                if isinstance(x, Earlier)
+                else T.bind(self.read(writer, x, row, channel))
+                if isinstance(x, View)
+                else x
+                for x in step.operands
+            ]
+            result = self._apply(step.op, operands)
+            # TVM's analyser fails on a named vector of booleans.
+            values.append(result if step.op in ("less", "greater") else T.bind(result))
+        return values[-1]
+
+    def store(
+        self, writer: KernelWriter, fused: FusedOp, value: Any, row: Any, channel: Any
+    ) -> None:
+        for result in fused.results:
+            place = self.span(result.layout.index(row, channel), result.layout.stride(1))
+            T.buffer_store(writer[result.base], self.cast(value, result.dtype), place)
+
+    def _apply(self, op: str, operands: list[Any]) -> Any:
+        if op == "astype":
+            return self.cast(self.cast(opaque(operands[0]), "float16"), "float32")
+        return primitive(op, operands, self.splat, on_gpu=False)

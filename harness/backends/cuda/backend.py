@@ -1,0 +1,103 @@
+"""The cuda target."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from tvm import relax, tirx
+from tvm.ir import IRModule
+
+from harness.artifact.manifest import KernelSpec
+from harness.artifact.report import KernelReport
+from harness.backends.cpu.target import baseline_cpu
+from harness.backends.cuda.gpus import overlaps_kernels
+from harness.backends.cuda.lower import CudaLowering, cuda_target
+from harness.backends.cuda.nvrtc import compile_source, require_known_arch
+from harness.backends.cuda.overlap import starting_early, with_waits
+from harness.backends.protocol import Backend, Destination, Job
+from harness.support.machine import find_gpu
+from harness.support.options import compute_capability
+from harness.support.relax.dataflow import all_bindings, is_kernel_call
+from harness.support.relax.private import cuda_source
+from harness.support.toolchain import cxx, nvrtc_version
+
+DEFAULT_ARCH = "sm_80"
+_FIRST_KERNEL = 'extern "C" __global__'
+
+
+class CudaBackend(Backend):
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        arch = job.options.arch or ((gpu := find_gpu()) and gpu.arch)
+        if not arch:
+            message = (
+                f"No GPU is here and no --arch is given: building for {DEFAULT_ARCH} and later."
+            )
+            job.diagnostics.found("default_arch", None, message)
+        self.cpu, self.capability = baseline_cpu(), compute_capability(arch or DEFAULT_ARCH)
+        job.report.arch = f"sm_{self.capability}"
+
+    def find_tools(self) -> dict[str, str]:
+        cxx()
+        require_known_arch(self.capability)
+        return {"nvrtc": nvrtc_version()}
+
+    def write(self, to: Destination) -> None:
+        self.write_library(self.imported.module, to)
+
+    def write_library(self, module: IRModule, to: Destination) -> None:
+        job, overlaps = self.job, overlaps_kernels(self.capability)
+        if any(isinstance(b.value, relax.If) for b in all_bindings(module["main"].body)):
+            to.manifest.capture_obstacle = obstacle = "the model chooses a branch as it runs"
+            message = f"Calls use plain launches, not a CUDA graph: {obstacle}."
+            job.diagnostics.found("no_cuda_graph", None, message)
+        with cuda_target(self.capability) as target:
+            with job.diagnostics.stage("lower", "Fusing and scheduling kernels"):
+                module = (lowering := CudaLowering(self.capability)).lower(module)
+            job.dump("lowered", module)
+            with job.diagnostics.stage("codegen", "Generating code"), _keeping_cuda_source():
+                linked = self.link(
+                    starting_early(module) if overlaps else module, target, to, cc=cxx()
+                )
+        if (source := cuda_source(linked)) is None:
+            return  # Engines do all the work.
+        source = with_waits(source) if overlaps else source
+        if "harness::" in source:
+            source = source.replace(_FIRST_KERNEL, f'#include "harness.cuh"\n{_FIRST_KERNEL}', 1)
+        names = (f"{job.prefix}kernels.{suffix}" for suffix in ("cu", "cubin", "ptx"))
+        spec = to.manifest.kernels = KernelSpec(job.report.arch, *names)
+        with job.diagnostics.stage("nvrtc", f"Compiling CUDA kernels for {spec.arch}"):
+            compiled = compile_source(source, self.capability)
+        (to.folder / spec.source).write_text(source)
+        (to.folder / spec.cubin).write_bytes(compiled.cubin)
+        (to.folder / spec.ptx).write_bytes(compiled.ptx)
+        share = min(lowering.tensor_core_flops / max(self.count_flops(), 1), 1.0)
+        job.report.kernels = KernelReport(
+            spec.cubin, _count_launches(module), share, compiled.spilled_bytes
+        )
+
+
+@contextmanager
+def _keeping_cuda_source() -> Iterator[None]:
+    """The same library with or without a GPU: it asks the runtime for the artifact's cubin."""
+    name = "TVM_COMPILE_FORCE_FALLBACK"
+    before, os.environ[name] = os.environ.get(name), "1"
+    try:
+        yield
+    finally:
+        os.environ.pop(name)
+        os.environ.update({} if before is None else {name: before})
+
+
+def _count_launches(module: IRModule) -> int:
+    """Both sides of a branch are counted."""
+    calls = (binding.value for binding in all_bindings(module["main"].body))
+    kernels = (call.args[0] for call in calls if is_kernel_call(call))
+    return sum(_grids(module[kernel]) for kernel in kernels)
+
+
+def _grids(function: Any) -> int:
+    body = getattr(getattr(function.body, "block", None), "body", function.body)
+    nests = body.seq if isinstance(body, tirx.SeqStmt) else [body]
+    return max(1, sum(isinstance(nest, tirx.For) for nest in nests))

@@ -1,0 +1,140 @@
+// A fused op's epilogue and its stores, all in float32. See transforms/fused_op.py.
+#pragma once
+
+#include "ptx.cuh"
+#include "tensor.cuh"
+
+namespace harness {
+
+// Generic kernels call this too, as they do `maximum` and `minimum`.
+// It is never contracted into an FMA, which would round a product for one of its uses and not
+// for another: with t = a * b, t - t must be zero.
+HARNESS_INLINE half multiply(half a, half b) { return __hmul_rn(a, b); }
+HARNESS_INLINE float multiply(float a, float b) { return __fmul_rn(a, b); }
+HARNESS_INLINE double multiply(double a, double b) { return __dmul_rn(a, b); }
+
+// The primitives of ops/elementwise.py that have the trait EPILOGUE.
+namespace op {
+
+HARNESS_INLINE float abs(float x) { return fabsf(x); }
+HARNESS_INLINE float add(float a, float b) { return a + b; }
+HARNESS_INLINE float astype(float x) { return float(half(x)); }
+HARNESS_INLINE float divide(float a, float b) { return a / b; }
+HARNESS_INLINE float erf(float x) { return erff(x); }
+HARNESS_INLINE float exp(float x) { return expf(x); }
+HARNESS_INLINE float greater(float a, float b) { return a > b; }
+HARNESS_INLINE float less(float a, float b) { return a < b; }
+HARNESS_INLINE float maximum(float a, float b) { return harness::maximum(a, b); }
+HARNESS_INLINE float minimum(float a, float b) { return harness::minimum(a, b); }
+HARNESS_INLINE float multiply(float a, float b) { return harness::multiply(a, b); }
+HARNESS_INLINE float sigmoid(float x) { return quick_reciprocal(1 + quick_exp(-x)); }
+HARNESS_INLINE float softplus(float x) { return x > 20 ? x : log1pf(expf(x)); }
+HARNESS_INLINE float sqrt(float x) { return sqrtf(x); }
+HARNESS_INLINE float subtract(float a, float b) { return a - b; }
+HARNESS_INLINE float tanh(float x) { return tanhf(x); }
+HARNESS_INLINE float where(float condition, float a, float b) { return condition != 0 ? a : b; }
+
+}  // namespace op
+
+template <int N>
+struct Element {
+  Tensors tensors;
+  const Floats<N>* earlier;
+  int row, channel;
+};
+
+template <int Index>
+struct Earlier {
+  template <int N>
+  static HARNESS_INLINE Floats<N> read(const Element<N>& at) {
+    return at.earlier[Index];
+  }
+};
+
+template <unsigned Bits>
+struct Number {
+  static HARNESS_INLINE float value() { return __uint_as_float(Bits); }
+  template <int N>
+  static HARNESS_INLINE Floats<N> read(const Element<N>&) {
+    return splat<N>(value());
+  }
+};
+
+template <class Source>
+struct Load {
+  template <int N>
+  static HARNESS_INLINE Floats<N> read(const Element<N>& at) {
+    return Source::template load<N>(at.tensors, at.channel, at.row);
+  }
+};
+
+template <auto Function, class... Operands>
+struct EpilogueOp {
+  template <int N, class... Values>
+  static HARNESS_INLINE Floats<N> each(const Values&... values) {
+    Floats<N> result;
+#pragma unroll
+    for (int i = 0; i < N; ++i) result[i] = Function(values[i]...);
+    return result;
+  }
+  template <int N>
+  static HARNESS_INLINE Floats<N> apply(const Element<N>& at) {
+    return each<N>(Operands::read(at)...);
+  }
+};
+
+template <class... Results>
+struct Stores {
+  template <int N>
+  static HARNESS_INLINE void write(Tensors tensors, const Floats<N>& values, int row, int channel) {
+    (Results::store(tensors, values, channel, row), ...);
+  }
+};
+
+template <int Channels, class Results, class... Epilogue>
+struct Output {
+  static constexpr int kChannels = Channels;
+  template <int N>
+  static HARNESS_INLINE void finish(Tensors tensors, const Floats<N>& anchor, int row, int channel) {
+    Floats<N> values[sizeof...(Epilogue) + 1] = {anchor};
+    const Element<N> at{tensors, values, row, channel};
+    int last = 0;
+    ((values[last + 1] = Epilogue::apply(at), ++last), ...);
+    Results::write(tensors, values[sizeof...(Epilogue)], row, channel);
+  }
+};
+
+// An output whose anchor starts its sums from `Bias`, a constant for each channel.
+template <class Bias, class Rest>
+struct Started : Rest {
+  template <int N>
+  static HARNESS_INLINE Floats<N> start(Tensors tensors, int channel) {
+    return Bias::read(Element<N>{tensors, nullptr, 0, channel});
+  }
+};
+
+// Merged layers: each takes the next run of the anchor's channels.
+template <class First, class... Rest>
+struct Outputs {
+  static constexpr int kChannels = (First::kChannels + ... + Rest::kChannels);
+  template <int N>
+  static HARNESS_INLINE Floats<N> start(Tensors tensors, int channel) {
+    if constexpr (sizeof...(Rest) > 0) {
+      if (channel >= First::kChannels) {
+        return Outputs<Rest...>::template start<N>(tensors, channel - First::kChannels);
+      }
+    }
+    return First::template start<N>(tensors, channel);
+  }
+  template <int N>
+  static HARNESS_INLINE void finish(Tensors tensors, const Floats<N>& anchor, int row, int channel) {
+    if constexpr (sizeof...(Rest) > 0) {
+      if (channel >= First::kChannels) {
+        return Outputs<Rest...>::finish(tensors, anchor, row, channel - First::kChannels);
+      }
+    }
+    First::finish(tensors, anchor, row, channel);
+  }
+};
+
+}  // namespace harness

@@ -1,0 +1,8 @@
+// All that a generated kernel may use.
+#pragma once
+
+#include "direct.cuh"
+#include "epilogue.cuh"
+#include "gemm.cuh"
+#include "rows.cuh"
+#include "window.cuh"

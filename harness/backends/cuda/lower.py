@@ -1,0 +1,102 @@
+"""From Relax operators to scheduled CUDA kernels."""
+
+import ctypes
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm.ir import IRModule
+from tvm.script.ir_builder import tirx as T
+
+from harness.backends.cpu.target import baseline_cpu
+from harness.backends.cuda.emitter import template
+from harness.backends.cuda.launches import matmul_launches, plain_launch, problem_of
+from harness.backends.cuda.tuning import TileChooser
+from harness.transforms.arithmetic import identity, maximum, minimum
+from harness.transforms.canonicalise import canonicalise
+from harness.transforms.fuse import fuse_ops
+from harness.transforms.fused_op import FusedOp, Kernel
+from harness.transforms.generic import fuse_generic
+from harness.transforms.groups import horizontal_groups
+from harness.transforms.schedule import Nest, schedule_kernels
+
+_BLOCK, _WARP = 256, 32
+# With this many results there are threads enough for each to reduce on its own.
+_FILLS_A_GPU = 16384
+
+
+def cuda_target(capability: int) -> Any:
+    settings = {"kind": "cuda", "arch": f"sm_{capability}", "max_shared_memory_per_block": 49152}
+    return tvm.target.Target(settings, host=baseline_cpu().target())
+
+
+class CudaLowering:
+    """`teams` are the layers of each launch of our own kernels, once `lower` has run."""
+
+    def __init__(self, capability: int) -> None:
+        self._capability = capability
+        self.choose_tile = TileChooser(capability)
+        self.groups: list[Sequence[FusedOp]] = []
+
+    def lower(self, module: IRModule) -> IRModule:
+        module = fuse_ops(canonicalise(module), self._kernel, horizontal_groups)
+        return schedule_kernels(fuse_generic(module, on_gpu=True), _schedule)
+
+    @property
+    def tensor_core_flops(self) -> int:
+        problems = filter(None, (problem_of(group, self._capability) for group in self.groups))
+        return sum(problem.flops for problem in problems if problem.dtype == "float16")
+
+    def _kernel(self, fused_ops: Sequence[FusedOp]) -> Kernel:
+        self.groups.append(fused_ops)
+        if problem := problem_of(fused_ops, self._capability):
+            (launch,) = matmul_launches(fused_ops, problem, [self.choose_tile(problem)])
+        else:
+            launch = plain_launch(fused_ops)
+        writer, size = launch.writer, launch.shared_bytes
+        with (
+            writer.body(),
+            T.launch_thread("blockIdx.x", launch.blocks),
+            T.launch_thread("threadIdx.x", launch.threads),
+            T.attr(0, "tirx.dyn_smem_bytes", size) if size else nullcontext(),
+        ):
+            pointers = [T.address_of(writer[tensor][0]) for tensor in writer.arguments]
+            T.evaluate(T.call_extern("void", template("launch", launch.kernel), *pointers))
+        return writer.kernel()
+
+
+def _register_reducer(combine: Callable[..., Any]) -> None:
+    """TVM shares a reduction among threads only if it knows the combiner and its identity."""
+    callbacks = [
+        tvm_ffi.convert(lambda a, b: [combine(a[0], b[0], on_gpu=True)]),
+        tvm_ffi.convert(lambda values: [identity(combine, str(values[0].ty.dtype))]),
+    ]
+    # They are never freed: TVM would do that after Python has shut down, and crash.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(callbacks))
+    tvm.get_global_func("s_tir.schedule.RegisterReducer")(1, *callbacks)
+
+
+_register_reducer(maximum)
+_register_reducer(minimum)
+
+
+def _schedule(nest: Nest) -> None:
+    """A thread for each result; or, for a long sum that few results share, a warp or a block."""
+    schedule = nest.schedule
+    results, length = nest.extent(*nest.spatial), nest.extent(*nest.reduced)
+    schedule.reorder(*nest.spatial, *nest.reduced)
+    each = schedule.fuse(*nest.spatial)
+    is_plain = len(schedule.get(nest.block).writes) == 1
+    if is_plain and results < _FILLS_A_GPU and length >= 2 * _WARP:
+        threads = _BLOCK if length >= 4 * _BLOCK else _WARP
+        _, member = schedule.split(schedule.fuse(*nest.reduced), [None, threads])
+        schedule.bind(each, "blockIdx.x")
+        schedule.bind(member, "threadIdx.x")
+        return
+    block, thread = schedule.split(each, [None, min(_BLOCK, results)])
+    schedule.bind(block, "blockIdx.x")
+    schedule.bind(thread, "threadIdx.x")
+    if nest.reduced:
+        schedule.decompose_reduction(nest.block, nest.reduced[0])

@@ -1,0 +1,67 @@
+"""What a build asks of a target."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+from harness.artifact.manifest import LIBRARY, Manifest
+from harness.artifact.report import BuildReport
+from harness.backends.cpu.target import Cpu
+from harness.frontend.importer.walk import Imported
+from harness.support.diagnostics import Diagnostics
+from harness.support.options import BuildOptions
+from harness.transforms.pipeline import generate_code
+from harness.transforms.weights import WeightFile
+
+
+@dataclass(frozen=True)
+class Job:
+    """The build for one set of shapes. `prefix` starts the names of its files in the artifact."""
+
+    options: BuildOptions
+    prefix: str
+    report: BuildReport
+    diagnostics: Diagnostics
+    dump: Callable[[str, Any], None]
+
+
+@dataclass(frozen=True)
+class Destination:
+    """The artifact that is being written."""
+
+    folder: Path
+    weights: WeightFile
+    manifest: Manifest
+
+
+class Backend(ABC):
+    """It sets `job.report.arch`. `cpu` is the processor that its library's host code needs."""
+
+    runs_int8: ClassVar[bool] = False  # Otherwise quantisation is lowered to float arithmetic.
+    wraps_indices: ClassVar[bool] = True  # Otherwise they are clamped before it gets them.
+    cpu: Cpu
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+
+    @abstractmethod
+    def find_tools(self) -> dict[str, str]:
+        """Their versions. This comes before the long stages, so that a lack shows at once."""
+
+    def partition(self, imported: Imported, count_flops: Callable[[], int]) -> None:
+        """Decide what runs where. A dry run ends here. `count_flops` includes the host's tail."""
+        self.imported, self.count_flops = imported, count_flops
+
+    @abstractmethod
+    def write(self, to: Destination) -> None:
+        """Lower the module, and write the library and whatever it loads."""
+
+    def link(self, module: Any, target: Any, to: Destination, *last: Any, **linking: Any) -> Any:
+        """`last` are TIR passes to run after all others."""
+        module, to.manifest.weights = to.weights.lift(module)
+        to.manifest.library = f"{self.job.prefix}{LIBRARY}"
+        executable = generate_code(module, target, *last)
+        executable.export_library(str(to.folder / to.manifest.library), **linking)
+        return executable

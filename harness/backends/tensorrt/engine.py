@@ -1,0 +1,120 @@
+"""Loading a region's engine, and putting it on a stream."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from harness.artifact.manifest import RegionSpec
+from harness.artifact.store import Artifact
+from harness.backends.tensorrt.builder import build_engine
+from harness.backends.tensorrt.cache import CacheEntry
+from harness.backends.tensorrt.library import TensorRt, find_tensorrt, numpy_type, require_listed
+from harness.errors import InputError, MachineError
+from harness.ops.dtypes import TensorSpec
+from harness.support.diagnostics import log
+from harness.support.machine import find_gpu
+
+
+class Engine:
+    """An execution context. Like TensorRT's own, it is for one thread at a time."""
+
+    def __init__(
+        self, context: Any, interface: Sequence[TensorSpec], owners: Sequence[Any] = ()
+    ) -> None:
+        self._context, self._names = context, [spec.name for spec in interface]
+        self._owners = owners  # These must outlive the context.
+
+    def enqueue(self, addresses: Sequence[int], stream: int) -> None:
+        """Start the engine on the device memory of its inputs and outputs, and do not wait."""
+        for name, address in zip(self._names, addresses, strict=True):
+            if not self._context.set_tensor_address(name, address):
+                raise MachineError(f"TensorRT refuses the address {address:#x} for '{name}'.")
+        if not self._context.execute_async_v3(stream):
+            raise MachineError("TensorRT could not start an engine. --verbose shows its log.")
+
+
+def open_region(artifact: Artifact, region: RegionSpec, device: int) -> Engine:
+    """The artifact's own engine where it suits this machine; otherwise one built here, once."""
+    built_with = artifact.manifest.versions
+    preferred = next((name for name in built_with if "tensorrt" in name), None)
+    tensorrt = find_tensorrt(preferred, device)
+    try:
+        return _open_or_build(tensorrt, artifact, region, device)
+    except (InputError, MachineError):
+        require_listed(tensorrt, find_gpu(device))  # If it fails, that is the cause.
+        raise
+
+
+def _open_or_build(
+    tensorrt: TensorRt, artifact: Artifact, region: RegionSpec, device: int
+) -> Engine:
+    interface = [*region.inputs, *region.outputs]
+    obstacle = _obstacle(artifact, region, tensorrt)
+    if obstacle is None:
+        try:
+            plan = artifact.read(str(region.engine))
+            return load_engine(tensorrt, plan, interface, device)
+        except InputError as error:
+            obstacle = str(error)
+    hashes = "".join(map(artifact.sha256, region.files))
+    cached = CacheEntry(tensorrt, hashes.encode(), "plan", device)
+    if plan := cached.read():
+        try:
+            return load_engine(tensorrt, plan, interface, device)
+        except InputError as error:
+            obstacle = str(error)
+    log.warning("Building the engine of %s, which can take minutes: %s", region.onnx, obstacle)
+    gpu = find_gpu(device)
+    with artifact.private_copy(region.files) as folder:
+        model = folder / region.onnx
+        plan = build_engine(tensorrt, model, interface, gpu.capability if gpu else None)
+    cached.write(plan)
+    return load_engine(tensorrt, plan, interface, device)
+
+
+def _obstacle(artifact: Artifact, region: RegionSpec, tensorrt: TensorRt) -> str | None:
+    if region.engine is None or not artifact.holds(region.engine):
+        return "the artifact holds none."
+    if artifact.manifest.versions.get(tensorrt.flavour) != tensorrt.version:
+        return f"the artifact's own was not built by {tensorrt}."
+    recorded = artifact.build_record.get("engines", {}).get(region.engine)
+    if recorded != artifact.sha256(region.engine):
+        return "the artifact's own does not match the hash in its build record."
+    return None
+
+
+def load_engine(
+    tensorrt: TensorRt, plan: bytes, interface: Sequence[TensorSpec], device: int = 0
+) -> Engine:
+    with tensorrt.collecting_errors() as errors:
+        runtime = tensorrt.api.Runtime(tensorrt.logger)
+        engine = runtime.deserialize_cuda_engine(plan)
+        if engine is None:
+            raise InputError(f"{tensorrt} cannot load it on this GPU. {' '.join(errors)}")
+        names = map(engine.get_tensor_name, range(engine.num_io_tensors))
+        found = {
+            TensorSpec(n, numpy_type(engine.get_tensor_dtype(n)), tuple(engine.get_tensor_shape(n)))
+            for n in names
+        }
+        if found != set(interface):
+            raise InputError("its inputs and outputs are not those of its region.")
+        if tensorrt.is_rtx:
+            context, owners = _context_with_kernel_cache(tensorrt, engine, plan, device)
+        else:
+            context, owners = engine.create_execution_context(), []
+        if context is None:
+            raise MachineError(f"{tensorrt} cannot start an engine: {' '.join(errors)}")
+    return Engine(context, interface, [runtime, engine, *owners])
+
+
+def _context_with_kernel_cache(
+    tensorrt: TensorRt, engine: Any, plan: bytes, device: int
+) -> tuple[Any, list[Any]]:
+    """TensorRT-RTX compiles its kernels when a context is made."""
+    entry, config = CacheEntry(tensorrt, plan, "kernels", device), engine.create_runtime_config()
+    kernels = config.create_runtime_cache()
+    is_warm = (stored := entry.read()) and kernels.deserialize(stored)
+    config.set_runtime_cache(kernels)
+    context = engine.create_execution_context(config)
+    if context is not None and not is_warm:
+        entry.write(bytes(kernels.serialize()))
+    return context, [config, kernels]

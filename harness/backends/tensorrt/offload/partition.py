@@ -1,0 +1,127 @@
+"""Replacing the regions of an imported model with calls of their engines."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+
+from tvm import relax
+from tvm.ir import IRModule
+
+from harness.artifact.manifest import REGION_PREFIX
+from harness.backends.tensorrt.builder import RefusedError
+from harness.backends.tensorrt.library import TensorRt
+from harness.backends.tensorrt.offload import entries  # noqa: F401
+from harness.backends.tensorrt.offload.engines import EngineBuilder
+from harness.backends.tensorrt.offload.export import ExportedRegion, export_region
+from harness.backends.tensorrt.offload.stages import Region, is_glue, plan_block
+from harness.backends.tensorrt.offload.table import reason_to_decline
+from harness.frontend.importer import Imported, Origin
+from harness.support.diagnostics import log
+from harness.support.relax.dataflow import (
+    Binding,
+    Emitter,
+    Expr,
+    all_bindings,
+    eliminate_dead_code,
+    op_name,
+    require_well_formed,
+    rewrite_blocks,
+)
+
+
+@dataclass(frozen=True)
+class BuiltRegion:
+    symbol: str
+    exported: ExportedRegion
+    engine: bytes | None
+    origins: list[Origin]
+
+
+@dataclass
+class Partition:
+    module: IRModule
+    regions: list[BuiltRegion] = field(default_factory=list)
+    fallback: dict[Origin, str] = field(default_factory=dict)
+
+
+def partition(
+    imported: Imported,
+    exclude: Collection[str],
+    keep_idle_regions: bool,
+    tensorrt: TensorRt | None,
+    capability: int | None = None,
+) -> Partition:
+    """With no `tensorrt`, no engine is built, and the table's word is final."""
+    origins, result = imported.origins, Partition(imported.module)
+
+    def label(var: Expr) -> str:
+        return origins[var].node
+
+    builder = EngineBuilder(tensorrt, capability, label) if tensorrt else None
+
+    def rewrite(bindings: list[Binding], read_later: set[Expr], emitter: Emitter) -> None:
+        calls = [binding for binding in bindings if not is_glue(binding)]
+        declined = {
+            binding.var: reason
+            for binding in calls
+            if (reason := _reason(binding, origins[binding.var], exclude))
+        }
+        checks = {binding.var for binding in calls if origins[binding.var].is_check}
+        while True:
+            steps = plan_block(bindings, read_later, declined, keep_idle_regions, checks)
+            regions = [step for step in steps if isinstance(step, Region)]
+            alternatives = builder.alternatives if builder else None
+            exports = [export_region(region, label, alternatives) for region in regions]
+            engines, blamed = _build(regions, exports, builder)
+            if len(engines) == len(regions):
+                break
+            declined |= blamed
+        built = iter(zip(exports, engines, strict=True))
+        for step in steps:
+            if isinstance(step, Region):
+                symbol = f"{REGION_PREFIX}{len(result.regions)}"
+                work = (binding.var for binding in step.bindings if binding.var not in checks)
+                members = list(dict.fromkeys(origins[var] for var in work))
+                result.regions.append(BuiltRegion(symbol, *next(built), members))
+                _emit_call(step, symbol, emitter)
+            else:
+                emitter.bindings.append(step)
+        for binding in calls:
+            if binding.var in declined and binding.var not in checks:
+                result.fallback.setdefault(origins[binding.var], declined[binding.var])
+
+    result.module = eliminate_dead_code(rewrite_blocks(imported.module, rewrite))
+    for binding in all_bindings(imported.module["main"].body):
+        if isinstance(binding.value, relax.If):
+            result.fallback[origins[binding.var]] = "the branch is chosen between engines"
+    require_well_formed(result.module, "partitioning")
+    return result
+
+
+def _reason(binding: Binding, origin: Origin, exclude: Collection[str]) -> str | None:
+    for name in (origin.op, origin.node, op_name(binding.value)):
+        if name in exclude:
+            return f"excluded by --exclude {name}"
+    return reason_to_decline(binding.value)
+
+
+def _build(
+    regions: Sequence[Region], exports: Sequence[ExportedRegion], builder: EngineBuilder | None
+) -> tuple[list[bytes | None], dict[Expr, str]]:
+    """An engine for each region; or none, and the bindings to blame."""
+    if builder is None:
+        return [None] * len(regions), {}
+    engines: list[bytes | None] = []
+    for index, (region, exported) in enumerate(zip(regions, exports, strict=True)):
+        log.info("Building engine %d of %d", index + 1, len(regions))
+        outcome = builder.attempt(exported)
+        if isinstance(outcome, RefusedError):
+            return [], builder.blame(region, exported, outcome)
+        engines.append(outcome)
+    return engines, {}
+
+
+def _emit_call(region: Region, symbol: str, emitter: Emitter) -> None:
+    types = [var.ty for var in region.outputs]
+    call = emitter.emit(relax.call_dps_packed(symbol, relax.Tuple(region.inputs), types))
+    for index, var in enumerate(region.outputs):
+        emitter.bind(var, call if len(types) == 1 else relax.TupleGetItem(call, index))

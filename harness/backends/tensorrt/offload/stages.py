@@ -1,0 +1,126 @@
+"""Grouping a block's bindings into regions that cannot form a cycle.
+
+A binding's stage is the most times that any path to it leaves TensorRT. The offloaded bindings of
+one stage are one region. Every edge leads to the same stage or a later one, and every edge out of
+a region to a later one, so "host 0, region 0, host 1, region 1, ..." is always a valid order. A
+path that leaves TensorRT n times needs n + 1 regions, so no partition has fewer.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from tvm import relax
+
+from harness.ops.registry import Trait, has
+from harness.support.relax.dataflow import Binding, Expr, leaves, op_name
+
+
+@dataclass(frozen=True)
+class Region:
+    bindings: list[Binding]
+    inputs: list[Expr]
+    outputs: list[Expr]
+
+    @classmethod
+    def of(cls, bindings: Sequence[Binding], read_outside: Collection[Expr] = ()) -> "Region":
+        """Its outputs are what is read outside it, and what nothing in it reads."""
+        defined = {binding.var for binding in bindings}
+        read = dict.fromkeys(leaf for binding in bindings for leaf in leaves(binding.value))
+        inputs = [leaf for leaf in read if isinstance(leaf, relax.Var) and leaf not in defined]
+        outputs = [b.var for b in bindings if b.var in read_outside or b.var not in read]
+        return cls(list(bindings), inputs, outputs)
+
+
+def is_glue(binding: Binding) -> bool:
+    """Whether it only names, packs or unpacks tensors."""
+    return not isinstance(binding.value, relax.Call)
+
+
+def plan_block(
+    bindings: Sequence[Binding],
+    read_later: Collection[Expr],
+    declined: dict[Expr, str],
+    keep_idle_regions: bool,
+    checks: Collection[Expr] = (),
+) -> list[Binding | Region]:
+    """The block in a valid order. Regions that are not worth an engine are added to `declined`.
+
+    `checks` are the variables of run-time checks, which never earn a region by themselves.
+    """
+    _decline_constants_for_the_host(bindings, declined)
+    while True:
+        steps = _group(bindings, read_later, declined)
+        shares_block = any(not isinstance(step, Region) and not is_glue(step) for step in steps)
+        idle = {
+            binding.var: reason
+            for step in steps
+            if isinstance(step, Region)
+            and (reason := _why_idle(step, checks, shares_block and not keep_idle_regions))
+            for binding in step.bindings
+        }
+        if not idle:
+            return steps
+        declined.update(idle)
+
+
+def _why_idle(region: Region, checks: Collection[Expr], must_compute: bool) -> str | None:
+    calls = (b.value for b in region.bindings if b.var not in checks and not is_glue(b))
+    work = list(map(op_name, calls))
+    if not region.inputs:
+        return "it reads only constants"
+    if not work or (must_compute and all(has(op, Trait.COPIES) for op in work)):
+        return "it only moves data, and no layer beside it runs on TensorRT"
+    return None
+
+
+def _of_constants(bindings: Sequence[Binding]) -> set[Expr]:
+    fixed: set[Expr] = set()
+    for binding in bindings:
+        if all(leaf in fixed or not isinstance(leaf, relax.Var) for leaf in leaves(binding.value)):
+            fixed.add(binding.var)
+    return fixed
+
+
+def _decline_constants_for_the_host(bindings: Sequence[Binding], declined: dict[Expr, str]) -> None:
+    """Working out a host operator's constant in a region would put a stage between them."""
+    fixed = _of_constants(bindings)
+    for binding in reversed(bindings):
+        if binding.var in declined:
+            for leaf in fixed.intersection(leaves(binding.value)):
+                declined.setdefault(leaf, "it reads only constants")
+
+
+def _delay_constants(bindings: Sequence[Binding], places: dict[Expr, tuple[int, bool]]) -> None:
+    """Quantised weights must be in the region of their layer, and not in the first."""
+    fixed, first_reader = _of_constants(bindings), dict[Expr, tuple[int, bool]]()
+    for binding in reversed(bindings):
+        var = binding.var
+        if var in fixed and places[var][1] and first_reader.get(var, (0, False))[1]:
+            places[var] = first_reader[var]
+        for leaf in fixed.intersection(leaves(binding.value)):
+            first_reader[leaf] = min(first_reader.get(leaf, places[var]), places[var])
+
+
+def _group(
+    bindings: Sequence[Binding], read_later: Collection[Expr], declined: Collection[Expr]
+) -> list[Binding | Region]:
+    places: dict[Expr, tuple[int, bool]] = {}
+    for binding in bindings:
+        sources = {leaf: places[leaf] for leaf in leaves(binding.value) if leaf in places}
+        if isinstance(binding.value, relax.TupleGetItem):
+            offloaded = any(inside for _, inside in sources.values())
+        else:
+            offloaded = not is_glue(binding) and binding.var not in declined
+        stage = max((n + (inside and not offloaded) for n, inside in sources.values()), default=0)
+        places[binding.var] = stage, offloaded
+    _delay_constants(bindings, places)
+    groups: dict[tuple[int, bool], list[Binding]] = defaultdict(list)
+    crossing = set(read_later)
+    for binding in bindings:
+        groups[place := places[binding.var]].append(binding)
+        crossing.update(x for x in leaves(binding.value) if places.get(x, place) != place)
+    steps: list[Binding | Region] = []
+    for (_, offloaded), members in sorted(groups.items()):
+        steps += [Region.of(members, crossing)] if offloaded else members
+    return steps

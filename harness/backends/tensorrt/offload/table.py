@@ -1,0 +1,106 @@
+"""The one table of what TensorRT is given.
+
+An entry writes a Relax call as ONNX, or declines it with a reason. Asking whether a call can be
+offloaded is writing it to a scratch graph, so the check and the export cannot drift apart.
+
+An alternative computes the same call with other ONNX nodes. It is tried where TensorRT refuses the
+entry's own.
+"""
+
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from harness.backends.tensorrt.offload.writer import DeclinedError, Writer, require
+from harness.ops.dtypes import FLOATS, TENSORRT_TYPES
+from harness.support.relax.dataflow import (
+    Expr,
+    dtype_of,
+    has_static_shape,
+    ints,
+    is_tensor,
+    leaves,
+    op_name,
+    tensor_types,
+)
+
+_LARGEST_RANK, _LARGEST_VOLUME = 8, 2**31 - 1
+
+Export = Callable[[Writer, Expr], str | list[str]]
+
+
+@dataclass(frozen=True)
+class Entry:
+    export: Export
+    types: frozenset[str]
+
+
+TABLE: dict[str, Entry] = {}
+ALTERNATIVES: dict[str, list[Export]] = {}
+
+
+def offloads(*ops: str, types: frozenset[str] = FLOATS) -> Callable[[Export], Export]:
+    """`types` are those allowed for the first operand."""
+
+    def register(export: Export) -> Export:
+        TABLE.update({f"relax.{op}": Entry(export, types) for op in ops})
+        return export
+
+    return register
+
+
+def alternative(*ops: str) -> Callable[[Export], Export]:
+    def register(export: Export) -> Export:
+        for op in ops:
+            ALTERNATIVES.setdefault(f"relax.{op}", []).append(export)
+        return export
+
+    return register
+
+
+def alternatives_for(call: Expr) -> list[Export]:
+    """Those that do not decline it."""
+    found = []
+    for export in ALTERNATIVES.get(op_name(call) or "", ()):
+        with suppress(DeclinedError):
+            export(Writer(), call)
+            found.append(export)
+    return found
+
+
+def short_name(call: Expr) -> str:
+    return str(op_name(call)).rpartition(".")[2]
+
+
+def number(value: Any, like: Expr) -> np.ndarray:
+    return np.array(value, dtype_of(like))
+
+
+def reason_to_decline(expr: Expr) -> str | None:
+    entry = TABLE.get(op_name(expr) or "")
+    if entry is None:
+        return "TensorRT has no layer for it"
+    try:
+        operands = leaves(expr)
+        require(all(map(is_tensor, operands)), "it reads a tuple or a shape")
+        for tensor_type in (*(operand.ty for operand in operands), *tensor_types(expr)):
+            _require_representable(tensor_type, entry)
+        first = dtype_of(operands[0])
+        require(first in entry.types, f"TensorRT does not compute it in {first}")
+        entry.export(Writer(), expr)
+    except DeclinedError as error:
+        return str(error)
+    return None
+
+
+def _require_representable(tensor_type: Any, entry: Entry) -> None:
+    dtype = str(tensor_type.dtype)
+    require(dtype in TENSORRT_TYPES | entry.types, f"TensorRT does not compute in {dtype}")
+    require(has_static_shape(tensor_type), "its shape depends on the data")
+    shape = ints(tensor_type.shape)
+    require(len(shape) <= _LARGEST_RANK, f"TensorRT takes at most {_LARGEST_RANK} axes")
+    require(0 < math.prod(shape) <= _LARGEST_VOLUME, "a tensor of it is empty or too large")

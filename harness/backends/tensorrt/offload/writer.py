@@ -1,0 +1,129 @@
+"""An ONNX graph under construction, as the entries of the table see it."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from harness.ops.dtypes import TensorSpec
+from harness.support.relax.dataflow import Expr, array_of, is_constant
+
+OPSET, _IR_VERSION = 17, 8
+
+
+class DeclinedError(Exception):
+    """Why a call stays on TVM."""
+
+
+def require(condition: Any, reason: str) -> None:
+    if not condition:
+        raise DeclinedError(reason)
+
+
+@dataclass
+class OnnxNode:
+    op: str
+    name: str
+    inputs: list[str]
+    outputs: list[str]
+    attributes: dict[str, Any]
+
+
+class Writer:
+    """An operand is a Relax variable or constant, a numpy array, or the name of a result."""
+
+    def __init__(self, readers: Counter[Expr] | None = None) -> None:
+        self.nodes: list[OnnxNode] = []
+        self.names: dict[Expr, Any] = {}
+        self.label = "node"
+        self._readers = readers or Counter()
+        self._arrays: dict[str, np.ndarray] = {}
+        self._producers: dict[str, OnnxNode] = {}
+        self._labels: Counter[str] = Counter()
+
+    def name(self, operand: Any) -> Any:
+        if isinstance(operand, str):
+            return operand
+        if isinstance(operand, np.ndarray):
+            name = f"constant{len(self._arrays)}"
+            self._arrays[name] = operand
+            return name
+        if operand not in self.names:
+            is_known = is_constant(operand)
+            self.names[operand] = self.name(array_of(operand)) if is_known else operand.name
+        return self.names[operand]
+
+    def node(self, op: str, *operands: Any, **attributes: Any) -> str:
+        return self.node_with_outputs(op, operands, 1, **attributes)[0]
+
+    def node_with_outputs(
+        self, op: str, operands: Sequence[Any], count: int, **attributes: Any
+    ) -> list[str]:
+        self._labels[self.label] += 1
+        repeats = self._labels[self.label]
+        name = self.label if repeats == 1 else f"{self.label}#{repeats}"
+        outputs = [f"tensor{len(self.nodes)}_{index}" for index in range(count)]
+        node = OnnxNode(op, name, list(map(self.name, operands)), outputs, attributes)
+        self.nodes.append(node)
+        self._producers.update(dict.fromkeys(outputs, node))
+        return outputs
+
+    def reshape(self, operand: Any, shape: Sequence[int]) -> str:
+        return self.node("Reshape", operand, int64(shape))
+
+    def private_producer(self, operand: Expr) -> OnnxNode | None:
+        """The node behind a variable that is read once, which its reader is free to change."""
+        return self._producers.get(self.name(operand)) if self._readers[operand] == 1 else None
+
+    def array(self, name: str) -> np.ndarray | None:
+        return self._arrays.get(name)
+
+    def model(
+        self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec], results: Sequence[str]
+    ) -> ir.Model:
+        """Its weights are views of the module's."""
+        renamed: dict[str, str] = {}
+        for spec, result in zip(outputs, results, strict=True):
+            if result in renamed or result not in self._producers:
+                result = self.node("Identity", result)
+            renamed[result] = spec.name
+        graph = onnx.helper.make_graph(
+            [_node_proto(node, renamed) for node in self.nodes],
+            "region",
+            list(map(_value_info, inputs)),
+            list(map(_value_info, outputs)),
+        )
+        read = {name for node in self.nodes for name in node.inputs}
+        arrays = {name: array for name, array in self._arrays.items() if name in read}
+        for name, array in arrays.items():
+            graph.initializer.add(
+                name=name, data_type=onnx_type(array.dtype.name), dims=array.shape
+            )
+        imports = [onnx.helper.make_opsetid("", OPSET)]
+        model = ir.from_proto(
+            onnx.helper.make_model(graph, opset_imports=imports, ir_version=_IR_VERSION)
+        )
+        for name, array in arrays.items():
+            model.graph.initializers[name].const_value = ir.Tensor(array, name=name)
+        return model
+
+
+def _node_proto(node: OnnxNode, renamed: dict[str, str]) -> onnx.NodeProto:
+    inputs, outputs = ([renamed.get(n, n) for n in names] for names in (node.inputs, node.outputs))
+    return onnx.helper.make_node(node.op, inputs, outputs, node.name, **node.attributes)
+
+
+def _value_info(spec: TensorSpec) -> onnx.ValueInfoProto:
+    return onnx.helper.make_tensor_value_info(spec.name, onnx_type(spec.dtype), spec.shape)
+
+
+def onnx_type(dtype: str) -> int:
+    return onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+
+
+def int64(values: Any) -> np.ndarray:
+    return np.array(values, np.int64)

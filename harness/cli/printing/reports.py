@@ -1,0 +1,172 @@
+"""Results in words and tables."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from harness.cli.printing.text import say, table
+from harness.support.diagnostics import Finding, log
+
+if TYPE_CHECKING:
+    from harness.artifact.report import BuildReport
+    from harness.tools.bench.results import Benchmark
+    from harness.tools.debug import run as debug
+    from harness.tools.doctor import Diagnosis
+    from harness.tools.simplify import Simplified
+    from harness.tools.verify.results import Verification
+
+_MOST_OF_A_KIND, _MOST_ROWS = 5, 20
+_PROOFS = {
+    "run on the CPU": "run on this CPU.",
+    "run on a GPU": "run on a GPU.",
+    "emulated": "emulated. It has not run on a GPU.",
+    "engine built": "engine built. TensorRT accepts each region; ONNX Runtime played it here.",
+}
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}" + ("" if number == 1 else "es" if noun.endswith("ch") else "s")
+
+
+def warn_of(findings: Sequence[Finding]) -> None:
+    for kind in dict.fromkeys(finding.kind for finding in findings):
+        alike = [finding for finding in findings if finding.kind == kind]
+        for finding in alike[:_MOST_OF_A_KIND]:
+            log.warning("%s%s", f"{finding.node}: " if finding.node else "", finding.message)
+        if rest := alike[_MOST_OF_A_KIND:]:
+            log.warning("%d more of the kind %s; --json lists them all.", len(rest), kind)
+
+
+def build(report: "BuildReport") -> None:
+    from harness.support.options import TARGETS, format_shapes
+
+    what = f"{report.target}, {report.precision}, {report.arch}"
+    seconds = sum(report.seconds.values())
+    say(
+        f"Built {report.artifact} ({what}) in {seconds:.1f} s" + ", from the cache" * report.cached
+        if report.artifact
+        else f"Dry run ({what})"
+    )
+    for shapes in report.shapes if report.shapes[1:] else ():
+        say(f"Shapes: {format_shapes(shapes)}")
+    if TARGETS[report.target].has_engines:
+        engines = sum(region.engine is not None for region in report.regions)
+        built = f"; {_count(engines, 'engine')} built by {report.tensorrt}" if engines else ""
+        share = f"{report.offloaded_flops_share:.1%} of the FLOPs"
+        say(f"TensorRT: {_count(len(report.regions), 'region')} with {share}{built}")
+        left = _count(len(report.fallback), "node") if report.fallback else "nothing"
+        say(f"Left off TensorRT: {left}")
+    if report.fallback:
+        rows = [(item.node, item.op, item.reason) for item in report.fallback]
+        table(("node", "operator", "reason"), rows[:_MOST_ROWS])
+        if rows[_MOST_ROWS:]:
+            say(f"  and {len(rows) - _MOST_ROWS} more; --json lists them all")
+    if report.kernels:
+        share = f"{report.kernels.tensor_core_flops_share:.1%} of the FLOPs on tensor cores"
+        say(f"CUDA: {_count(report.kernels.launches, 'launch')}, with {share}")
+    for rewrite in report.rewrites[:_MOST_ROWS]:
+        say(f"Rewrite: {rewrite.message}")
+
+
+def verification(result: "Verification", proof: Sequence[str] = ()) -> None:
+    table(
+        ("output", "result", "max error", "mean error", "of tolerance", ""),
+        (
+            (
+                output.name,
+                "ok" if output.passed else "WRONG",
+                f"{output.max_error:.3g}",
+                f"{output.mean_error:.3g}",
+                f"{output.tolerance_used:.0%}" if output.tolerance_used < 1e3 else "far over",
+                output.note,
+            )
+            for output in result.outputs
+        ),
+    )
+    verdict = "Matches" if result.passed else "Does not match"
+    say(f"{verdict} ONNX Runtime on the original model, on {_count(result.samples, 'sample')}.")
+    for level in proof:
+        say(f"Proof: {_PROOFS[level]}")
+
+
+def simplified(result: "Simplified") -> None:
+    counts = [
+        (op, result.before.get(op, 0), result.after.get(op, 0))
+        for op in result.before | result.after
+    ]
+    total = ("all", sum(result.before.values()), sum(result.after.values()))
+    table(("operator", "before", "after"), [*counts, total])
+    if result.check:
+        verification(result.check)
+    say(f"Wrote {result.output}" if result.output else "Nothing was written.")
+
+
+def benchmark(result: "Benchmark") -> None:
+    say(f"{result.cpu}, {_count(result.threads, 'thread')}; {result.gpu or 'no GPU'}")
+    table(
+        ("ms", "median", "p90", "p99", "min", "GPU alone", "calls"),
+        (
+            (
+                timing.name,
+                *(f"{getattr(timing.latency, key):.3f}" for key in ("median", "p90", "p99", "min")),
+                f"{timing.gpu.median:.3f}" if timing.gpu else "-",
+                timing.latency.calls,
+            )
+            for timing in result.timings
+        ),
+    )
+    for ratio in result.ratios:
+        on_gpu = f" ({ratio.gpu_ratio:.2f}x on the GPU alone)" if ratio.gpu_ratio else ""
+        say(f"{ratio.artifact} takes {ratio.ratio:.2f}x the time of {ratio.peer}{on_gpu}")
+    for skipped in result.skipped:
+        say(f"Not run: {skipped.name}: {skipped.reason}")
+    for path, times in result.per_kernel.items():
+        say(f"\n{path}, where the measured peak is {times.peak_gflops:.0f} GFLOP/s:")
+        table(
+            ("kernel", "ms", "of time", "of peak", "nodes"),
+            (
+                (
+                    *(row.name[:40], f"{row.milliseconds:.3f}", f"{row.share_of_time:.1%}"),
+                    f"{row.share_of_peak:.0%}",
+                    ", ".join(row.nodes[:3])
+                    + f" and {len(row.nodes) - 3} more" * bool(row.nodes[3:]),
+                )
+                for row in times.kernels
+            ),
+        )
+
+
+def predictions(result: dict[str, Any], folder: object) -> None:
+    for image in result["images"]:
+        found = Counter(item["name"] for item in image["detections"])
+        listed = ", ".join(f"{name} x{count}" for name, count in found.items()) or "nothing"
+        times = (f"{step} {ms:.1f} ms" for step, ms in image["milliseconds"].items() if ms)
+        say(f"{image['path']}: {listed} ({', '.join(times)})")
+    if result["images"]:
+        say(f"Wrote {_count(len(result['images']), 'image')} and predictions.json to {folder}")
+    else:
+        say("No image could be read, so nothing was written.")
+
+
+def fault(result: "debug.Diagnosis") -> None:
+    if result.stage is None:
+        say(
+            "The build matches ONNX Runtime. If other inputs show a fault, give them with --inputs."
+        )
+        return
+    say(f"Stage: {result.stage}{f' ({result.step})' if result.step else ''}")
+    say(f"First node: {result.node} ({result.op})\nFault: {result.fault}")
+    say(f"Wrote {result.model}, with {_count(len(result.nodes), 'node')}. To reproduce it:")
+    say(f"  {result.command}")
+    if result.flag:
+        say(f"Add this to `compile`, which makes the model match:\n  {result.flag}")
+    elif result.stage == "fp16":
+        say("No short list of nodes mends it. Use --precision fp32.")
+
+
+def diagnosis(result: "Diagnosis") -> None:
+    table(("part", "", ""), ((p.name, "ok" if p.ok else "LACKING", p.detail) for p in result.parts))
+    say()
+    words = {True: "yes", False: "no", None: "-"}
+    rows = ((t.target, words[t.build], words[t.run], words[t.emulate]) for t in result.targets)
+    table(("target", "build", "run", "emulate"), rows)

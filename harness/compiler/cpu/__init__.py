@@ -1,1 +1,0 @@
-"""Kernels for the CPU, vectorised over channels and threaded over rows."""

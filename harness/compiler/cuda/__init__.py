@@ -1,1 +1,0 @@
-"""Kernels for NVIDIA GPUs, compiled by NVRTC with no GPU present."""

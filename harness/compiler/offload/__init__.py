@@ -1,1 +1,0 @@
-"""Choosing what runs on TensorRT, and turning it into engines."""

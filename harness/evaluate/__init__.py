@@ -1,1 +1,0 @@
-"""Checking and timing artifacts against peers, over one `Runner` interface."""

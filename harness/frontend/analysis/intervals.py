@@ -1,0 +1,104 @@
+"""Interval analysis: the least and the greatest value that an integer tensor can hold."""
+
+import itertools
+import math
+import operator
+
+import onnx_ir as ir
+
+from harness.ops.checks import Check
+from harness.ops.graph import all_nodes, attribute, constant_of, operand, operands, static_shape
+from harness.ops.registry import Trait, has, op_of
+
+Interval = tuple[int, int]
+_ARITHMETIC = {"Add": operator.add, "Sub": operator.sub, "Mul": operator.mul}
+
+
+class Intervals:
+    """Where nothing is known, or arithmetic could overflow, an interval is the type's range."""
+
+    def __init__(self, model: ir.Model) -> None:
+        self._known: dict[ir.Value, Interval] = {}
+        for node in all_nodes(model):
+            if node.domain == "" and all(map(_is_typed_tensor, operands(node))):
+                for index, value in enumerate(node.outputs):
+                    found = self._infer(node, index) if _is_integer(value) else None
+                    if found and contains(type_range(value), found):
+                        self._known[value] = found
+
+    def __getitem__(self, value: ir.Value) -> Interval:
+        if value not in self._known:
+            data = constant_of(value)
+            if data is None or not data.size:
+                return type_range(value)
+            self._known[value] = int(data.min()), int(data.max())
+        return self._known[value]
+
+    def proves(self, check: Check, value: ir.Value) -> bool:
+        if (data := constant_of(value)) is not None:
+            return check.holds(data)
+        if check.kind == "divisor":
+            return not contains(self[value], (0, 0))
+        return all(contains(ends, self[value]) for ends in zip(check.low, check.high, strict=True))
+
+    def _infer(self, node: ir.Node, index: int) -> Interval | None:
+        op, inputs = op_of(node), operands(node)
+        if op in ("ArgMax", "ArgMin") or (op, index) == ("TopK", 1):
+            shape = static_shape(inputs[0])
+            return (0, shape[attribute(node, "axis", -(op == "TopK"))] - 1) if shape else None
+        if not inputs or not all(map(_is_integer, inputs)):
+            return None
+        if has(node, Trait.SELECTS) or op == "Cast":
+            return self[inputs[0]]
+        if op in ("Concat", "Where"):
+            lows, highs = zip(*(self[x] for x in inputs[op == "Where" :]), strict=True)
+            return min(lows), max(highs)
+        if op in ("Max", "Min"):
+            pick = max if op == "Max" else min
+            lows, highs = zip(*(self[x] for x in inputs), strict=True)
+            return pick(lows), pick(highs)
+        if op == "Clip":
+            ends = self[inputs[0]]
+            for bound, pick in ((operand(node, 1), max), (operand(node, 2), min)):
+                if bound is not None:
+                    ends = pick(ends[0], self[bound][0]), pick(ends[1], self[bound][1])
+            return ends
+        if op in _ARITHMETIC:
+            pairs = itertools.product(self[inputs[0]], self[inputs[1]])
+            corners = list(itertools.starmap(_ARITHMETIC[op], pairs))
+            return min(corners), max(corners)
+        if op in ("Div", "Mod"):
+            return self._divided(node)
+        if op in ("CumSum", "ReduceSum") and (shape := static_shape(inputs[0])) is not None:
+            (low, high), terms = self[inputs[0]], math.prod(shape)
+            return min(low * terms, 0), max(high * terms, 0)
+        return None
+
+    def _divided(self, node: ir.Node) -> Interval | None:
+        (low, high), (least, most) = (self[value] for value in operands(node))
+        if least <= 0:
+            return None
+        if op_of(node) == "Div":
+            return (low // most, high // least) if low >= 0 else None
+        return (1 - most if low < 0 and attribute(node, "fmod") else 0), most - 1
+
+
+def contains(outer: Interval, inner: Interval) -> bool:
+    return outer[0] <= inner[0] and inner[1] <= outer[1]
+
+
+def type_range(value: ir.Value) -> Interval:
+    assert value.dtype is not None
+    if value.dtype == ir.DataType.BOOL:
+        return 0, 1
+    return int(value.dtype.min), int(value.dtype.max)
+
+
+def _is_typed_tensor(value: ir.Value) -> bool:
+    return isinstance(value.type, ir.TensorType)
+
+
+def _is_integer(value: ir.Value) -> bool:
+    """Booleans count, as 0 and 1."""
+    dtype = value.dtype if _is_typed_tensor(value) else None
+    return dtype is not None and (dtype.is_integer() or dtype == ir.DataType.BOOL)

@@ -1,0 +1,222 @@
+"""The walk over an ONNX graph that builds a Relax function."""
+
+import itertools
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+from tvm import relax
+from tvm.ir import IRModule
+
+from harness.errors import HarnessError, InputError, UnsupportedError
+from harness.frontend.guards import is_guard
+from harness.frontend.importer import checks
+from harness.frontend.importer.node import CONVERTERS, Node, numpy_type
+from harness.ops.cost import flops
+from harness.ops.dtypes import DTYPES
+from harness.ops.graph import (
+    constant_of,
+    inner_nodes,
+    is_used,
+    operands,
+    opset,
+    origin_of,
+    static_shape,
+)
+from harness.support.options import format_shape
+from harness.support.relax.dataflow import (
+    Binding,
+    Emitter,
+    Expr,
+    constant,
+    dtype_of,
+    sequence,
+    shape_of,
+)
+from harness.support.relax.origins import tag
+
+_MOST_ELEMENTS = 2**31 - 1  # Kernels index with int32.
+
+
+@dataclass(frozen=True, eq=False)
+class Origin:
+    """The node of the user's model that a binding computes, or helps to.
+
+    With `is_check`, the binding only checks an operand of that node.
+    """
+
+    node: str
+    op: str
+    flops: int = 0
+    is_check: bool = False
+
+
+@dataclass(frozen=True)
+class Imported:
+    """`main` takes the model's inputs, and returns a tuple of its outputs.
+
+    Where `place_checks` has left it checks to make, their STATUS is one more output.
+
+    `numbered` are the origins by the numbers in the variables' names: see origins.py.
+    """
+
+    module: IRModule
+    origins: dict[Expr, Origin]
+    numbered: list[Origin]
+
+    @property
+    def flops(self) -> int:
+        return sum(origin.flops for origin in set(self.origins.values()))
+
+
+def import_model(model: ir.Model) -> Imported:
+    walk = _Walk(model)
+    parameters = []
+    for index, value in enumerate(model.graph.inputs):
+        if numpy_type(value) not in DTYPES:
+            raise InputError(
+                f"Input '{value.name}' is {numpy_type(value)}, which does not compile."
+            )
+        tensor_type = relax.TensorType(static_shape(value), numpy_type(value))
+        walk.values[value] = relax.Var(f"input{index}", tensor_type)
+        parameters.append(walk.values[value])
+    body = walk.graph(model.graph, with_status=any(map(_has_check, model.graph)))
+    main = relax.Function(parameters, body).with_attr("global_symbol", "main")
+    walk.builder.add_func(main, "main")
+    return Imported(walk.builder.get(), walk.origins, walk.numbered)
+
+
+def _has_check(node: ir.Node) -> bool:
+    placed = (inner.meta.get("check") for inner in (node, *inner_nodes(node)))
+    return any(each and each.number is not None for each in placed)
+
+
+class _Walk:
+    def __init__(self, model: ir.Model) -> None:
+        self.main, self.opset, self.builder = model.graph, opset(model), relax.BlockBuilder()
+        self.values: dict[ir.Value, Expr] = {}
+        self.origins: dict[Expr, Origin] = {}
+        self.numbered: list[Origin] = []
+        self.check_count = len(model.meta.get("checks", ()))
+        self.statuses: dict[ir.Node, Expr] = {}
+
+    def graph(self, graph: ir.Graph, with_status: bool) -> Expr:
+        bindings = [binding for node in graph for binding in self._node(node)]
+        results = [self._result(value) for value in graph.outputs if not is_guard(value)]
+        if with_status:
+            results.append(self._status(graph, bindings))
+        outputs = self.builder.normalize(relax.Tuple(results))
+        result = relax.Var("outputs", outputs.ty)
+        bindings.append(relax.VarBinding(result, outputs))
+        blocks = [
+            (relax.BindingBlock if branches else relax.DataflowBlock)(list(run))
+            for branches, run in itertools.groupby(
+                bindings, lambda b: isinstance(b.value, relax.If)
+            )
+        ]
+        return sequence(blocks, result)
+
+    def _result(self, value: ir.Value) -> Expr:
+        """TVM cannot store an empty constant. The runtime knows the shape, and reads nothing."""
+        is_empty = 0 in (static_shape(value) or ()) and value.graph is self.main
+        return constant(np.zeros(1, numpy_type(value))) if is_empty else self._lookup(value)
+
+    def _lookup(self, value: ir.Value) -> Expr:
+        if value not in self.values:
+            data = constant_of(value)
+            assert data is not None, f"'{value.name}' is read before it is defined"
+            self.values[value] = constant(data)
+        return self.values[value]
+
+    def _number(self, origin: Origin, emitter: Emitter) -> Origin:
+        emitter.tag = tag([len(self.numbered)])
+        self.numbered.append(origin)
+        return origin
+
+    def _status(self, graph: ir.Graph, bindings: list[Binding]) -> Expr:
+        checked, emitter = [node for node in graph if node in self.statuses], Emitter(self.builder)
+        name, op = (str(checked[-1].name), checked[-1].op_type) if checked else ("", "")
+        origin = self._number(Origin(name, op, is_check=True), emitter) if checked[1:] else None
+        status = checks.first_failure(
+            emitter, [self.statuses[n] for n in checked], self.check_count
+        )
+        self.origins.update((binding.var, origin) for binding in emitter.bindings if origin)
+        bindings += emitter.bindings
+        return status
+
+    def _check(self, node: Node) -> list[Binding]:
+        placed, emitter = node.source.meta.get("check"), Emitter(self.builder)
+        if placed is None:
+            return []
+        check, x = placed.check, node[placed.operand]
+        origin = self._number(Origin(check.node, check.op, is_check=True), emitter)
+        if placed.number is not None:
+            status = checks.status_of(emitter, check, x, placed.number, self.check_count)
+            self.statuses[node.source] = status
+        if placed.clamps:
+            node.replaced[placed.operand] = checks.clamped(emitter, check, x)
+        self.origins.update((binding.var, origin) for binding in emitter.bindings)
+        return emitter.bindings
+
+    def _node(self, source: ir.Node) -> list[Binding]:
+        node = Node(source, self.opset, self.builder, self._lookup)
+        name, op = origin_of(source)
+        origin = self._number(Origin(name, op, flops(source)), node)
+        try:
+            checking = self._check(node)
+            results = self._convert(node)
+            for index, value in enumerate(source.outputs):
+                if node.wants(index):
+                    if index >= len(results):
+                        node.refuse(f"its output '{value.name}' is not implemented.")
+                    self.values[value] = _checked(node, index, node.emit(results[index]))
+        except HarnessError:
+            raise
+        except Exception as error:
+            raise UnsupportedError(str(source.name), node.op, f"TVM refuses it: {error}") from error
+        self.origins.update((binding.var, origin) for binding in node.bindings)
+        return checking + node.bindings
+
+    def _convert(self, node: Node) -> list[Expr]:
+        source = node.source
+        if source.domain != "":
+            node.refuse(f"it is a custom operator, from the domain '{source.domain}'.")
+        if node.op != "If" and node.op not in CONVERTERS:
+            node.refuse("this operator is not implemented. --outputs can cut the model before it.")
+        for value in (*operands(source), *filter(is_used, source.outputs)):
+            if not isinstance(value.type, ir.TensorType) or numpy_type(value) not in DTYPES:
+                node.refuse(f"'{value.name}' has the type {value.type}, which does not compile.")
+            if math.prod(static_shape(value) or ()) > _MOST_ELEMENTS:
+                node.refuse(f"'{value.name}' has more than {_MOST_ELEMENTS:,} elements.")
+        wanted = [index for index in range(len(source.outputs)) if node.wants(index)]
+        if all(0 in node.out_shape(index) for index in wanted) and not _has_check(source):
+            return [
+                constant(np.empty(node.out_shape(i), node.out_dtype(i))) if i in wanted else None
+                for i in range(len(source.outputs))
+            ]
+        results = self._branch(node) if node.op == "If" else CONVERTERS[node.op](node)
+        return list(results) if isinstance(results, list | tuple) else [results]
+
+    def _branch(self, node: Node) -> list[Expr]:
+        condition = node.reshape(node[0], ())
+        count, with_status = len(node.source.outputs), _has_check(node.source)
+        taken, other = (self.graph(node.attr(f"{x}_branch"), with_status) for x in ("then", "else"))
+        outputs = node.emit(relax.If(condition, taken, other))
+        if with_status:
+            self.statuses[node.source] = node.emit(relax.TupleGetItem(outputs, count))
+        return [relax.TupleGetItem(outputs, index) for index in range(count)]
+
+
+def _checked(node: Node, index: int, result: Expr) -> Expr:
+    """A converter that disagrees with ONNX about a shape or a type has misread the node."""
+    got, wanted = (
+        (dtype_of(result), shape_of(result)),
+        (node.out_dtype(index), node.out_shape(index)),
+    )
+    if got != wanted:
+        node.refuse(
+            f"it imports as {got[0]} {format_shape(got[1])}, "
+            f"where ONNX gives {wanted[0]} {format_shape(wanted[1])}."
+        )
+    return result

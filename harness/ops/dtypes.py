@@ -1,0 +1,50 @@
+"""Element types, and the specs of tensors."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+class DType(NamedTuple):
+    cuda: str | None = None  # Its C++ name, where fused kernels can load and store it.
+    tensorrt: str | None = None  # Its name in TensorRT, if that computes in it.
+
+
+# The types that compile, by their names in numpy and TVM.
+DTYPES = {
+    "float32": DType("float", "FLOAT"),
+    "float16": DType("half", "HALF"),
+    "int32": DType(tensorrt="INT32"),
+    "int64": DType(tensorrt="INT64"),
+    "bool": DType(tensorrt="BOOL"),
+    **dict.fromkeys("float64 int8 int16 uint8 uint16 uint32 uint64".split(), DType()),
+}
+FLOATS = frozenset(name for name, dtype in DTYPES.items() if dtype.cuda)
+TENSORRT_TYPES = frozenset(name for name, dtype in DTYPES.items() if dtype.tensorrt)
+NUMBERS = TENSORRT_TYPES - {"bool"}
+INTEGERS = NUMBERS - FLOATS
+DYNAMIC = -1  # In an output's shape: a size that depends on the data.
+
+
+def byte_size(dtype: Any, shape: Sequence[int] = ()) -> int:
+    """`dtype` is a numpy type or its name, or ONNX's own, whose narrow types are packed."""
+    bits = dtype.bitwidth if hasattr(dtype, "bitwidth") else 8 * np.dtype(dtype).itemsize
+    return -(-math.prod(shape) * bits // 8)
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "TensorSpec":
+        return cls(data["name"], data["dtype"], tuple(data["shape"]))
+
+    @property
+    def nbytes(self) -> int:
+        return byte_size(self.dtype, self.shape)

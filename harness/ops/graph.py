@@ -1,0 +1,180 @@
+"""Small helpers for reading and rewiring onnx-ir graphs."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from harness.errors import InputError
+from harness.ops.dtypes import DYNAMIC, TensorSpec
+from harness.ops.registry import op_of
+from harness.support.options import Shape
+
+
+def opset(model: ir.Model) -> int:
+    return model.opset_imports[""]
+
+
+def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
+    found = node.attributes.get(name)
+    return default if found is None else found.value
+
+
+def operand(node: ir.Node, index: int) -> ir.Value | None:
+    return node.inputs[index] if index < len(node.inputs) else None
+
+
+def operands(node: ir.Node) -> list[ir.Value]:
+    return [value for value in node.inputs if value is not None]
+
+
+def is_constant(value: ir.Value | None) -> bool:
+    return value is not None and value.const_value is not None
+
+
+def constant_of(value: ir.Value | None) -> np.ndarray | None:
+    return None if value is None or value.const_value is None else value.const_value.numpy()
+
+
+def static_shape(value: ir.Value | None) -> Shape | None:
+    if value is None or value.shape is None or not value.shape.is_static():
+        return None
+    return tuple(value.shape.numpy())
+
+
+def spec_of(value: ir.Value) -> TensorSpec:
+    if not isinstance(value.type, ir.TensorType) or value.dtype is None:
+        raise InputError(f"'{value.name}' is {value.type or 'of no known type'}, and not a tensor.")
+    sizes = (
+        size if isinstance(size, int) else DYNAMIC
+        for size in value.shape or [DYNAMIC] * (value.shape is None)
+    )
+    return TensorSpec(str(value.name), value.dtype.numpy().name, tuple(sizes))
+
+
+def is_used(value: ir.Value) -> bool:
+    return bool(value.uses()) or value.is_graph_output()
+
+
+def subgraphs(node: ir.Node) -> list[ir.Graph]:
+    return [a.value for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH]
+
+
+def inner_nodes(node: ir.Node) -> list[ir.Node]:
+    return [n for body in subgraphs(node) for n in ir.traversal.RecursiveGraphIterator(body)]
+
+
+def reads(node: ir.Node) -> list[ir.Value]:
+    """Its operands, and what its subgraphs take from around it."""
+    found = operands(node)
+    for body in subgraphs(node):
+        own = {*body.inputs, *(value for inner in body for value in inner.outputs)}
+        found += [
+            v for v in (*(v for inner in body for v in reads(inner)), *body.outputs) if v not in own
+        ]
+    return found
+
+
+def all_nodes(model: ir.Model) -> Iterator[ir.Node]:
+    """Every node, those of subgraphs too."""
+    return iter(ir.traversal.RecursiveGraphIterator(model.graph))
+
+
+def producers(node: ir.Node) -> list[ir.Node]:
+    return list(node.predecessors())
+
+
+def consumers(node: ir.Node) -> list[ir.Node]:
+    return list(node.successors())
+
+
+def reachable(
+    start: Iterable[ir.Node],
+    step: Callable[[ir.Node], list[ir.Node]],
+    through: Callable[[ir.Node], bool] = lambda node: True,
+) -> set[ir.Node]:
+    """The nodes that one or more steps lead to, entering only those that `through` accepts."""
+    found: set[ir.Node] = set()
+    pending = list(start)
+    while pending:
+        for node in step(pending.pop()):
+            if node not in found and through(node):
+                found.add(node)
+                pending.append(node)
+    return found
+
+
+class Editor:
+    """Adds constants and nodes to a model under names that are unique in it."""
+
+    def __init__(self, model: ir.Model) -> None:
+        self.model = model
+        self._names: set[str | None] = set()
+        for graph in model.graphs():
+            self._names.update(graph.initializers, (value.name for value in graph.inputs))
+            for node in graph:
+                self._names.update([node.name], (value.name for value in node.outputs))
+
+    def fresh_name(self, hint: str) -> str:
+        candidates = itertools.chain([hint], (f"{hint}_{n}" for n in itertools.count(1)))
+        name = next(name for name in candidates if name not in self._names)
+        self._names.add(name)
+        return name
+
+    def constant(self, hint: str, data: np.ndarray | ir.TensorProtocol) -> ir.Value:
+        """An initializer of the main graph, which every subgraph can see."""
+        tensor = ir.Tensor(data) if isinstance(data, np.ndarray) else data
+        tensor.name = self.fresh_name(hint)
+        value = ir.val(
+            tensor.name, tensor.dtype, ir.Shape(tensor.shape.numpy()), const_value=tensor
+        )
+        self.model.graph.register_initializer(value)
+        return value
+
+    def node(self, op: str, inputs: Sequence[ir.Value], hint: str, **attributes: Any) -> ir.Node:
+        """A node with one output, not yet in a graph."""
+        node = ir.node(op, inputs, attributes, name=self.fresh_name(hint))
+        node.outputs[0].name = self.fresh_name(f"{hint}_output")
+        return node
+
+    def replace(self, node: ir.Node, results: Sequence[ir.Value | None]) -> None:
+        """Remove `node`; its consumers read `results`, and graph outputs keep their names."""
+        graph = node.graph
+        assert graph is not None
+        for old, new in zip(node.outputs, results, strict=True):
+            if new is None:
+                continue
+            if old.is_graph_output():
+                alias = self.node("Identity", [new], f"{old.name}/alias")
+                graph.insert_before(node, alias)
+                renamed = alias.outputs[0]
+                renamed.name, renamed.type, renamed.shape = old.name, new.type, new.shape
+                for index, output in enumerate(graph.outputs):
+                    if output is old:
+                        graph.outputs[index] = renamed
+            old.replace_all_uses_with(new)
+        for inner in subgraphs(node):
+            for orphan in ir.traversal.RecursiveGraphIterator(inner):
+                for index in range(len(orphan.inputs)):
+                    orphan.replace_input_with(index, None)
+        graph.remove(node, safe=True)
+
+
+def numeric_type(value: ir.Value) -> ir.DataType | None:
+    return None if value.dtype == ir.DataType.STRING else value.dtype
+
+
+def is_integer(value: ir.Value | None) -> bool:
+    return value is not None and value.dtype is not None and value.dtype.is_integer()
+
+
+def give_up(node: ir.Node, kind: str, reason: str) -> None:
+    """Note why a rewrite left this node. It becomes a finding if the node stays in the graph."""
+    node.meta["given_up"] = kind, reason
+
+
+def origin_of(node: ir.Node) -> tuple[str, str]:
+    """The name and operator of the user's node that this one is, or is a part of."""
+    return node.meta.get("origin", (str(node.name), op_of(node)))

@@ -1,0 +1,1 @@
+"""The machine, the toolchain, options, atomic writes and diagnostics."""

@@ -1,0 +1,166 @@
+"""What a user may ask of a build, and the syntax of the flags that say it."""
+
+import difflib
+import json
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from harness.errors import InputError
+
+
+class Target(NamedTuple):
+    """What is known of a target without importing its backend, which needs TVM."""
+
+    on_gpu: bool
+    has_engines: bool = False
+
+
+TARGETS = {"trt": Target(True, has_engines=True), "cuda": Target(True), "cpu": Target(False)}
+PRECISIONS = ("fp32", "fp16")
+OLDEST_ARCH = 75
+
+Shape = tuple[int, ...]
+Shapes = Mapping[str, Sequence[int] | Sequence[Sequence[int]]]
+Feeds = dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    """How to turn a model into a static graph. The same for every target."""
+
+    shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    constants: Mapping[str, Any] = field(default_factory=dict)
+    outputs: Sequence[str] = ()
+    precision: str = "fp32"
+    samples: Sequence[Feeds] = ()
+    pin_if: Mapping[str, str] = field(default_factory=dict)
+    dense: bool = False
+    keep_fp32: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        require_choice("precision", self.precision, PRECISIONS)
+        if self.keep_fp32 and self.precision != "fp16":
+            raise InputError("--keep-fp32 applies to --precision fp16 only.")
+        for branch in self.pin_if.values():
+            require_choice("branch for --pin-if NODE=BRANCH", branch, ("then", "else"))
+        for name, shape in self.shapes.items():
+            if not all(isinstance(size, int | np.integer) and size >= 0 for size in shape):
+                raise InputError(f"The shape of '{name}' must be whole numbers, not {shape}.")
+
+
+@dataclass(frozen=True)
+class BuildOptions:
+    """How to build a static graph for one target."""
+
+    target: str
+    arch: str | None = None
+    exclude: Sequence[str] = ()
+    require_full: bool = False
+    dry_run: bool = False
+    strict: bool = False
+    dump: Path | None = None
+
+    def __post_init__(self) -> None:
+        require_choice("target", self.target, TARGETS)
+        if not TARGETS[self.target].has_engines and (self.exclude or self.require_full):
+            raise InputError("--exclude and --require-full apply to --target trt only.")
+        if TARGETS[self.target].on_gpu and self.arch is not None:
+            compute_capability(self.arch)
+
+
+def compute_capability(arch: str) -> int:
+    """`sm_89` gives 89."""
+    match = re.fullmatch(r"sm_(\d{2,3})a?", arch)
+    if not match or int(match[1]) < OLDEST_ARCH:
+        raise InputError(f"--arch takes sm_{OLDEST_ARCH} or later, such as sm_89, not '{arch}'.")
+    return int(match[1])
+
+
+def require_choice(what: str, value: str, choices: Collection[str]) -> None:
+    if value in choices:
+        return
+    if len(choices) <= 8:
+        raise InputError(f"Unknown {what} '{value}'. Choose from: {', '.join(choices)}.")
+    nearest = difflib.get_close_matches(value, choices, n=3)
+    hint = f" Nearest: {', '.join(nearest)}." if nearest else ""
+    raise InputError(f"Unknown {what} '{value}'.{hint}")
+
+
+def format_shape(shape: Iterable[object]) -> str:
+    return "x".join(map(str, shape)) or "scalar"
+
+
+def format_shapes(shapes: Mapping[str, Sequence[int]]) -> str:
+    return ", ".join(f"{name}:{format_shape(shape)}" for name, shape in shapes.items())
+
+
+def specialisations(shapes: Shapes) -> list[dict[str, Shape]]:
+    """The n-th shapes of all inputs go together. An input with one shape has it throughout."""
+    lists: dict[str, Any] = {
+        name: given if any(np.ndim(item) for item in given) else [given]
+        for name, given in shapes.items()
+    }
+    count = max(map(len, lists.values()), default=1)
+    for name, given in lists.items():
+        if len(given) not in (1, count):
+            raise InputError(
+                f"'{name}' has {len(given)} shapes, and another input has {count}. "
+                "The n-th of each go together, so give one or as many."
+            )
+    found = [
+        {name: tuple(given[n % len(given)]) for name, given in lists.items()} for n in range(count)
+    ]
+    if len({tuple(chosen.values()) for chosen in found}) < count:
+        raise InputError("The same shapes are given twice.")
+    return found
+
+
+def parse_shapes(flags: Iterable[str]) -> dict[str, list[Shape]]:
+    """Read `NAME:1x3x8x8`, `NAME:1,3,8,8` or `NAME:[1,3,8,8]`. Names may hold colons."""
+    shapes: dict[str, list[Shape]] = {}
+    for flag in flags:
+        name, _, text = flag.rpartition(":")
+        text = text.strip()
+        sizes = text[1:-1] if text.startswith("[") and text.endswith("]") else text
+        if not name or not (text == "[]" or re.fullmatch(r" *\d+( *[x,] *\d+)* *", sizes)):
+            raise InputError(f"Cannot read --shape '{flag}'. Write it as NAME:1x3x640x640.")
+        shapes.setdefault(name, []).append(tuple(map(int, re.findall(r"\d+", sizes))))
+    return shapes
+
+
+def parse_bounds(flags: Iterable[str]) -> dict[str, int]:
+    pairs = [flag.rpartition("=")[::2] for flag in flags]
+    if not all(name and size.isdecimal() for name, size in pairs):
+        raise InputError("Write --bound as NAME=1000, with a node, tensor or dimension's name.")
+    return {name: int(size) for name, size in pairs}
+
+
+def constant_files(flags: Iterable[str]) -> list[Path]:
+    """The files that `parse_constants` reads."""
+    return [Path(flag.rpartition("=")[2]) for flag in flags if flag.endswith(".npy")]
+
+
+def parse_constants(flags: Iterable[str]) -> dict[str, Any]:
+    """Read `NAME=VALUE`: a number, a boolean, a list of them, or the path of a .npy file."""
+    constants: dict[str, Any] = {}
+    for flag in flags:
+        name, _, text = flag.rpartition("=")
+        try:
+            if not name:
+                raise ValueError("no name")
+            if text.endswith(".npy"):
+                constants[name] = np.load(text, allow_pickle=False)
+            else:
+                listed = f"[{text}]" if "," in text and "[" not in text else text
+                constants[name] = json.loads(listed.lower())
+        except (ValueError, OSError, EOFError) as error:
+            raise InputError(
+                f"Cannot read --const '{flag}' ({error}). "
+                "Write it as NAME=0.5, NAME=true, NAME=[480,640] or NAME=values.npy."
+            ) from error
+    return constants

@@ -1,1 +1,0 @@
-"""Pictures in, detections out: what surrounds a YOLO model."""

@@ -1,0 +1,1 @@
+"""Timing artifacts beside their peers."""

@@ -1,0 +1,74 @@
+"""The other ways to run a model on this machine."""
+
+import importlib.util
+import sys
+from dataclasses import replace
+from functools import cache, partial
+
+import numpy as np
+import onnx_ir as ir
+import onnxruntime
+
+from harness.artifact.manifest import Manifest
+from harness.errors import MachineError
+from harness.frontend import source
+from harness.frontend.guards import drop_guards
+from harness.frontend.prepare import prepare
+from harness.support.diagnostics import Diagnostics
+from harness.support.options import Feeds, ModelOptions
+from harness.tools.bench.gpu_peers import CUDA_PROVIDER, Opener, gpu_openers, try_opening
+from harness.tools.bench.results import Skipped
+from harness.tools.verify.reference import Reference
+from harness.tools.verify.runner import Runner
+
+
+def open_peers(reference: Reference, manifest: Manifest, threads: int) -> list[Runner | Skipped]:
+    """GPU peers get the artifact's precision; those on the CPU always have the original model."""
+
+    def on_the_cpu(name: str) -> Runner:
+        return reference.runner(name, reference.open(threads=threads, spin=True))
+
+    openers: dict[str, Opener] = {"ONNX Runtime CPU": on_the_cpu}
+    openers["OpenVINO CPU"] = partial(_openvino, reference, manifest, threads)
+    openers |= gpu_openers(cache(partial(static_model, reference, manifest)), manifest)
+    return [try_opening(name, opener) for name, opener in openers.items()]
+
+
+def _openvino(reference: Reference, manifest: Manifest, threads: int, name: str) -> Runner:
+    if importlib.util.find_spec("openvino") is None:
+        raise MachineError("OpenVINO is not installed")
+    # Importing it reports usage to its makers, unless its telemetry cannot be imported.
+    sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
+    import openvino
+
+    core = openvino.Core()
+    model = core.read_model(str(reference.path))
+    arrays = {spec.name: spec for spec in manifest.inputs} | reference.constants
+    model.reshape({key: list(item.shape) for key, item in arrays.items()})
+    settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": "f32"}
+    # Pinning would stay with the calling thread, and slow the other runners.
+    settings |= {"INFERENCE_NUM_THREADS": str(threads), "ENABLE_CPU_PINNING": "NO"}
+    compiled = core.compile_model(model, "CPU", settings)
+    request, outputs = (
+        compiled.create_infer_request(),
+        list(map(compiled.output, reference.outputs)),
+    )
+
+    def run(feeds: Feeds) -> list[np.ndarray]:
+        results = request.infer(feeds | reference.constants, share_inputs=True)
+        return [results[output] for output in outputs]
+
+    return Runner(name, run)
+
+
+def can_only_use_the_cpu() -> bool:
+    return CUDA_PROVIDER not in onnxruntime.get_available_providers()
+
+
+def static_model(reference: Reference, manifest: Manifest) -> bytes:
+    """The same static graph, casts and all, so that only the back ends differ."""
+    model, shapes = source.load(reference.path), {spec.name: spec.shape for spec in manifest.inputs}
+    options = ModelOptions(shapes, reference.constants, reference.outputs, manifest.precision)
+    prepare(model, replace(options, **reference.rewriting), Diagnostics())
+    drop_guards(model)
+    return ir.to_proto(model).SerializeToString()

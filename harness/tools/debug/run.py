@@ -1,0 +1,185 @@
+"""Asking each stage in turn whether the fault is its own."""
+
+import shlex
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+
+from harness.frontend import source
+from harness.frontend.analysis.host import host_reasons
+from harness.frontend.analysis.samples import checked_samples, sample_inputs, valid_samples
+from harness.frontend.guards import drop_guards
+from harness.frontend.passes.fix_inputs import fix_inputs
+from harness.frontend.passes.select_outputs import select_outputs
+from harness.frontend.passes.to_fp16 import choose_halves
+from harness.frontend.prepare import prepare
+from harness.ops.registry import op_of
+from harness.support.arrays import write_arrays
+from harness.support.diagnostics import Diagnostics, log
+from harness.support.options import TARGETS, BuildOptions, Feeds, ModelOptions
+from harness.support.staging import staged_file
+from harness.tools.debug import trials
+from harness.tools.debug.pieces import Cutter, Piece
+from harness.tools.debug.reduce import reduce
+from harness.tools.debug.trials import Fault, Trial
+
+_MOST_KEPT_IN_FP32 = 64
+_PIECE, _REFERENCE, _INPUTS = "piece.onnx", "piece-fp32.onnx", "piece-inputs.npz"
+OUTPUT_FILES = (_PIECE, f"{_PIECE}.data", _REFERENCE, f"{_REFERENCE}.data", _INPUTS)
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """`stage` is None where the build is right; else pass, fp16, import, partition, host or kernel.
+
+    `step` names the pass. `flag` keeps the guilty nodes in FP32, and is checked to be enough.
+    """
+
+    stage: str | None = None
+    step: str | None = None
+    node: str | None = None
+    op: str | None = None
+    fault: str | None = None
+    nodes: list[str] = field(default_factory=list)
+    model: str | None = None
+    inputs: str | None = None
+    command: str | None = None
+    flag: str | None = None
+
+
+def debug(
+    path: Path, options: ModelOptions, build: BuildOptions, folder: Path, emulate: bool
+) -> Diagnosis:
+    model, diagnostics = source.load(path), Diagnostics()
+    if options.outputs:
+        select_outputs(model, options.outputs, diagnostics)
+    fix_inputs(model, options.shapes, options.constants, diagnostics)
+    for feeds in checked_samples(model, list(options.samples)) or _seeded(model, options):
+        diagnosis = _Search(options, build, folder, emulate).run(Piece(model, feeds))
+        if diagnosis.stage:
+            return diagnosis
+    return Diagnosis()
+
+
+def _seeded(model: ir.Model, options: ModelOptions) -> list[Feeds]:
+    """The samples that `verify` draws."""
+    try:
+        prepare(static := model.clone(), ModelOptions(pin_if=options.pin_if), Diagnostics())
+    except Exception:
+        return sample_inputs(model)  # The search names the pass that fails.
+    return valid_samples(static)
+
+
+@dataclass
+class _Search:
+    options: ModelOptions
+    build: BuildOptions
+    folder: Path
+    emulate: bool
+    halves: frozenset[str] = frozenset()
+
+    def run(self, original: Piece) -> Diagnosis:
+        log.info("Checking each pass")
+        passes = partial(trials.in_passes, self.options, self.build.target)
+        if fault := passes(original):
+            return self._written("pass", *reduce(Cutter(original), passes, fault))
+        static = self._static(original)
+        if self.options.precision == "fp16":
+            log.info("Checking FP16's rounding")
+            # As `compile` chooses with no --inputs, and then as it does with them.
+            for samples in (sample_inputs(static.model), [static.feeds]):
+                self.halves = self._choose(static, samples)
+                if fault := trials.in_fp16(self.halves, static):
+                    return self._blame_fp16(static, fault)
+        log.info("Building the whole model")
+        built = self._building(self.build.target)
+        if (fault := built(static)) is None:
+            return Diagnosis()
+        piece, fault = reduce(Cutter(static), built, fault)
+        return self._written(self._stage_of(piece, fault), piece, fault)
+
+    def _static(self, original: Piece) -> Piece:
+        model, own = original.model.clone(), self.options
+        prepare(
+            model,
+            ModelOptions(samples=[original.feeds], pin_if=own.pin_if, dense=own.dense),
+            Diagnostics(),
+        )
+        drop_guards(model)
+        return Piece(model, original.feeds)
+
+    def _choose(self, static: Piece, samples: list[Feeds]) -> frozenset[str]:
+        chosen = choose_halves(static.model, samples, self.options.keep_fp32, Diagnostics())
+        return frozenset(str(node.name) for node in chosen)
+
+    def _building(self, target: str) -> Trial:
+        options = (
+            self.build if target == self.build.target else BuildOptions(target, self.build.arch)
+        )
+        return partial(trials.in_build, options, self.emulate, self.halves)
+
+    def _stage_of(self, piece: Piece, fault: Fault) -> str:
+        if piece.model.graph[-1].name in {
+            node.name for node in host_reasons(self._typed(piece).graph)
+        }:
+            return "host"
+        found = trials.in_import(self.halves, piece)
+        if found and found.kind == fault.kind:
+            return "import"
+        return (
+            "partition"
+            if TARGETS[self.build.target].has_engines and not self._building("cuda")(piece)
+            else "kernel"
+        )
+
+    def _typed(self, piece: Piece) -> Any:
+        prepare(model := piece.model.clone(), ModelOptions(), Diagnostics())
+        return model
+
+    def _blame_fp16(self, static: Piece, first: Fault) -> Diagnosis:
+        """A node that stays in FP32 may only pass its overflow on, so this goes on to the end."""
+        cutter, kept, pieces = Cutter(static), list[str](), []
+        fault: Fault | None = first
+        while fault and len(kept) < _MOST_KEPT_IN_FP32:
+            halves = self.halves - set(kept)
+            pieces.append(reduce(cutter, partial(trials.in_fp16, halves), fault))
+            if not (guilty := [node for node in pieces[-1][0].nodes if node in halves]):
+                break
+            kept += guilty
+            fault = trials.in_fp16(self.halves - set(kept), static)
+        flag = None if fault else _repeated("--keep-fp32", [*self.options.keep_fp32, *kept])
+        return replace(self._written("fp16", *pieces[0]), flag=flag)
+
+    def _written(self, stage: str, piece: Piece, fault: Fault) -> Diagnosis:
+        model, inputs, built = (self.folder / name for name in (_PIECE, _INPUTS, "built"))
+        source.save(trials.narrowed(piece, self.halves), model)
+        with staged_file(inputs) as staging:
+            write_arrays(staging, piece.feeds)
+        first: list[Any] = ["compile", model, "--target", self.build.target, "-o", built]
+        first += ["--arch", self.build.arch] * bool(self.build.arch)
+        first += [word for name in self.build.exclude for word in ("--exclude", name)]
+        if stage == "pass":
+            pins = self.options.pin_if.items()
+            first += [f"--pin-if={node}={side}" for node, side in pins if node in piece.nodes]
+            first += ["--dense"] * self.options.dense
+        second: list[Any] = ["verify", built, "--inputs", inputs, *["--emulate"] * self.emulate]
+        if stage == "fp16":
+            # The casts are at fault, so the reference is the piece without them.
+            source.save(piece.model, self.folder / _REFERENCE)
+            second += ["--model", self.folder / _REFERENCE]
+        lines = (
+            shlex.join(["python", "-m", "harness", *map(str, words)]) for words in (first, second)
+        )
+        last = piece.model.graph[-1]
+        return Diagnosis(
+            *(stage, fault.step or None, last.name, op_of(last), fault.detail, piece.nodes),
+            *(str(model), str(inputs), " && ".join(lines)),
+        )
+
+
+def _repeated(flag: str, values: Collection[str]) -> str:
+    return shlex.join(word for value in values for word in (flag, value))

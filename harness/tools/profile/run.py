@@ -1,0 +1,100 @@
+"""From a model's file to its profile."""
+
+import itertools
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+import onnx_ir as ir
+
+from harness.errors import InputError
+from harness.frontend import source
+from harness.frontend.analysis.samples import checked_samples
+from harness.frontend.prepare import prepare
+from harness.ops.graph import all_nodes, opset
+from harness.ops.shapes import is_known
+from harness.support.diagnostics import Diagnostics
+from harness.support.options import ModelOptions, require_choice
+from harness.tools.profile.count import Tally
+from harness.tools.profile.results import NodeCost, Profile, grouped
+from harness.tools.profile.trace import runnable_nodes, trace
+
+_UNKNOWN_DOMAIN = "unknown"
+
+
+def profile(
+    path: Path, options: ModelOptions, bounds: Mapping[str, int] | None = None, strict: bool = False
+) -> Profile:
+    """With a sample in `options`, the counts are exact for the first."""
+    diagnostics, model = Diagnostics(), source.load(path)
+    limits = _limits(model, bounds or {})
+    for node in all_nodes(model):
+        if node.domain == "" and not is_known(node, opset(model)):
+            node.domain = _UNKNOWN_DOMAIN
+    prepare(model, replace(options, shapes=_sample_shapes(model, options)), diagnostics)
+    samples = checked_samples(model, list(options.samples[:1]))
+    calls, traced = (trace(model, samples[0]), runnable_nodes(model)) if samples else ({}, set())
+    tally = Tally(model, limits, calls, traced)
+    unknown = {node.op_type: node for node in all_nodes(model) if node.domain != ""}
+    for op, node in unknown.items():
+        diagnostics.found(
+            "unknown_operator", node.name, f"{op} is unknown, and its work is not counted."
+        )
+    if open_rows := [row for row in tally.rows if row.macs is None and row.op not in unknown]:
+        message = f"The MACs of {len(open_rows)} nodes have no bound. Give --inputs, or --bound."
+        diagnostics.found("unbounded", open_rows[0].node, message)
+    if strict:
+        diagnostics.require_no_findings()
+    rows = _with_shares(tally.rows)
+    operators, top = grouped(rows, lambda row: [row.op]), tally.macs_range[1]
+    return Profile(
+        model=path.name,
+        macs=sum(group.macs for group in operators) if top is None else top,
+        macs_range=tally.macs_range,
+        other_flops=sum(group.other_flops for group in operators),
+        params=sum(group.params for group in operators),
+        bytes=sum(group.bytes for group in operators),
+        operators=operators,
+        modules=grouped(rows, _module_paths),
+        nodes=rows,
+        sizes=tally.bounds.sizes,
+        unknown_operators=sorted(unknown),
+        findings=diagnostics.findings,
+        rewrites=diagnostics.rewrites,
+    )
+
+
+def _sample_shapes(model: ir.Model, options: ModelOptions) -> dict:
+    """A sample sizes the inputs that no flag does."""
+    sample = options.samples[0] if options.samples else {}
+    names = {value.name for value in model.graph.inputs} - set(options.constants)
+    return {key: array.shape for key, array in sample.items() if key in names} | dict(
+        options.shapes
+    )
+
+
+def _limits(model: ir.Model, bounds: Mapping[str, int]) -> dict[str, int]:
+    """By node or tensor. A dimension's name in the file stands for each tensor that has it."""
+    meanings: dict[str, list[str]] = {}
+    for node in all_nodes(model):
+        meanings[str(node.name)] = [str(node.name)]
+    for value in (*model.graph.inputs, *(v for node in all_nodes(model) for v in node.outputs)):
+        dims = (dim.value for dim in value.shape or () if not isinstance(dim, int))
+        for name in filter(None, (value.name, *dims)):
+            meanings.setdefault(name, []).append(str(value.name))
+    for name, limit in bounds.items():
+        require_choice("node, tensor or dimension to --bound", name, meanings)
+        if limit < 0:
+            raise InputError(f"--bound {name}: a size cannot be negative.")
+    return {meant: limit for name, limit in bounds.items() for meant in meanings[name]}
+
+
+def _with_shares(rows: list[NodeCost]) -> list[NodeCost]:
+    flops = [2 * (row.macs or 0) + (row.other_flops or 0) for row in rows]
+    total = sum(flops) or 1
+    pairs = zip(rows, flops, strict=True)
+    return [row if row.bytes is None else replace(row, share=own / total) for row, own in pairs]
+
+
+def _module_paths(row: NodeCost) -> list[str]:
+    return list(itertools.accumulate(row.module.split("/"), "{}/{}".format)) if row.module else []

@@ -1,0 +1,77 @@
+"""Writing the static graph as plain ONNX, only if it computes what the original does."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from harness.errors import InputError
+from harness.frontend import source, storage
+from harness.frontend.analysis.samples import checked_samples
+from harness.frontend.guards import drop_guards
+from harness.frontend.passes.break_cycles import break_cycles
+from harness.frontend.prepare import count_operators, prepare
+from harness.ops.dtypes import TensorSpec
+from harness.ops.graph import constant_of, spec_of
+from harness.support.diagnostics import Diagnostics, Finding
+from harness.support.options import ModelOptions
+from harness.support.staging import staged_beside
+from harness.tools.verify.reference import Reference
+from harness.tools.verify.results import Verification
+from harness.tools.verify.run import verify
+from harness.tools.verify.tolerance import Tolerance
+
+
+@dataclass(frozen=True)
+class Simplified:
+    """`output` is None where the check failed, and nothing was written."""
+
+    output: str | None
+    before: dict[str, int]
+    after: dict[str, int]
+    check: Verification | None
+    findings: list[Finding]
+    rewrites: list[Finding]
+
+
+class _MismatchError(Exception):
+    pass
+
+
+def simplify(
+    path: Path, output: Path, options: ModelOptions, dissolve_splits: bool, strict: bool = False
+) -> Simplified:
+    diagnostics, model = Diagnostics(), source.load(path)
+    before = count_operators(model)
+    fixed = [value for value in model.graph.inputs if value.name in options.constants]
+    prepare(model, options, diagnostics)
+    drop_guards(model)
+    if strict:
+        diagnostics.require_no_findings()
+    if dissolve_splits:
+        break_cycles(model)
+    inputs: list[TensorSpec] = list(map(spec_of, model.graph.inputs))
+    outputs = [str(value.name) for value in model.graph.outputs]
+    constants = {str(v.name): data for v in fixed if (data := constant_of(v)) is not None}
+    rewriting = {"pin_if": options.pin_if, "dense": options.dense, "keep_fp32": options.keep_fp32}
+    original, check = Reference(path, inputs, outputs, constants, rewriting=rewriting), None
+    samples = checked_samples(model, list(options.samples))
+    written: str | None = str(output)
+    try:
+        with staged_beside(output) as staging:
+            storage.write(model, staging)
+            simplified = Reference(staging, inputs, outputs, may_redeclare=False)
+            result = simplified.runner("the simplified model")
+            try:
+                original.open(optimise=False)
+            except InputError as error:
+                # Such a model is what the mending passes are for.
+                diagnostics.found(
+                    "unchecked", None, f"The result loads, but is not checked. {error}"
+                )
+            else:
+                check = verify(result, original, Tolerance(options.precision), samples)
+                if not check.passed:
+                    raise _MismatchError
+    except _MismatchError:
+        written = None
+    after = count_operators(model)
+    return Simplified(written, before, after, check, diagnostics.findings, diagnostics.rewrites)

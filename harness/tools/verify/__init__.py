@@ -1,0 +1,1 @@
+"""Comparing a build with ONNX Runtime."""

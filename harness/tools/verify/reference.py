@@ -1,0 +1,207 @@
+"""The original model under ONNX Runtime, taking and giving what an artifact does."""
+
+import hashlib
+import io
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from harness.artifact.store import Artifact
+from harness.errors import InputError, explaining_out_of_memory
+from harness.frontend import ort, source
+from harness.frontend.analysis.quantisation import output_steps
+from harness.frontend.analysis.ranking import ranked_outputs
+from harness.frontend.analysis.samples import sample_tensor, valid_samples
+from harness.frontend.guards import drop_guards
+from harness.frontend.passes.select_outputs import select_outputs
+from harness.frontend.prepare import prepare
+from harness.ops.dtypes import TensorSpec
+from harness.ops.graph import all_nodes
+from harness.support.arrays import read_arrays
+from harness.support.diagnostics import Diagnostics, log
+from harness.support.options import Feeds, ModelOptions
+from harness.support.sources import locate
+from harness.tools.verify.noise import Measurement, fp16_nodes, measure
+from harness.tools.verify.runner import Runner
+from harness.tools.verify.tolerance import Tolerance
+
+
+@dataclass(frozen=True)
+class Reference:
+    path: Path
+    inputs: Sequence[TensorSpec]
+    outputs: Sequence[str]
+    constants: Feeds = field(default_factory=dict)
+    warnings: Sequence[str] = ()
+    may_redeclare: bool = True
+    rewriting: Mapping[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, artifact: Artifact, model: str | None = None) -> "Reference":
+        manifest, warnings = artifact.manifest, []
+        recorded = artifact.build_record.get("source", {}).get("path")
+        if model is None and not (recorded and Path(recorded).is_file()):
+            raise InputError(
+                f"The model behind {artifact.folder} is not at {recorded or 'any recorded path'}. "
+                "Name it with --model."
+            )
+        path = locate(model or recorded)
+        if not artifact.has_source(path):
+            if model is None:
+                raise InputError(
+                    f"{path} has changed since {artifact.folder} was built. Compile it again, or "
+                    "name the model to compare with by --model."
+                )
+            warnings.append(f"{path} is not the file that the artifact was built from.")
+        stored = manifest.constants
+        constants = read_arrays(io.BytesIO(artifact.read(stored))) if stored else {}
+        outputs = [spec.name for spec in manifest.outputs]
+        rewriting = artifact.build_record.get("rewriting", {})
+        return cls(path, manifest.inputs, outputs, constants, warnings, rewriting=rewriting)
+
+    @cached_property
+    def _model(self) -> ir.Model:
+        return source.load(self.path)
+
+    @property
+    def _is_cut(self) -> bool:
+        return [value.name for value in self._model.graph.outputs] != list(self.outputs)
+
+    @cached_property
+    def ranked(self) -> dict[str, set[int | None]]:
+        return ranked_outputs(self._model, self.outputs)
+
+    @cached_property
+    def steps(self) -> dict[str, float | None]:
+        return output_steps(self._model, self.outputs)
+
+    def samples(self, count: int = 2) -> list[Feeds]:
+        """Seeded ones that the model and its pinned branches accept. There may be fewer."""
+        drawn = [self.drawn(seed) for seed in range(count)]
+        try:
+            model = self._static([], dense=False)
+        except InputError:
+            return drawn  # Another model than the build's, by --model, need not compile.
+        pairs = zip(drawn, valid_samples(model, count), strict=False)
+        return [{name: valid.get(name, plain[name]) for name in plain} for plain, valid in pairs]
+
+    def drawn(self, seed: int) -> Feeds:
+        """A seeded sample that is not checked to be valid."""
+        values = {value.name: value for value in self._model.graph.inputs}
+        if unknown := [spec.name for spec in self.inputs if spec.name not in values]:
+            raise InputError(f"{self.path} has no input named {', '.join(unknown)}.")
+        return {
+            spec.name: sample_tensor(values[spec.name], spec.shape, seed, position)
+            for position, spec in enumerate(self.inputs)
+        }
+
+    def open(self, **settings: Any) -> Any:
+        """The file itself, unless --outputs cut the model within."""
+        model: Any = self.path
+        if self._is_cut:
+            cut = source.load(self.path)
+            select_outputs(cut, self.outputs, Diagnostics())
+            model = cut
+        try:
+            return ort.open_session(model, sizes=self._named_sizes(), **settings)
+        except ort.OrtError as error:
+            if self.may_redeclare:
+                with suppress(ort.OrtError):
+                    return ort.open_session(
+                        self._redeclared(), sizes=self._named_sizes(), **settings
+                    )
+            raise InputError(f"ONNX Runtime cannot load {self.path}: {error}") from error
+
+    def _redeclared(self) -> ir.Model:
+        """Stale declarations or unsorted nodes can be all that ONNX Runtime minds."""
+        model = source.load(self.path)
+        select_outputs(model, self.outputs, Diagnostics())
+        for value in (value for node in all_nodes(model) for value in node.outputs):
+            value.shape = value.type = None
+        return model
+
+    def answers(self, samples: Sequence[Feeds], spare: Feeds | None = None) -> list[Feeds]:
+        """The outputs for each sample, and then for `spare` if the model takes it."""
+        runner = self.runner()
+        results = [runner.run(feeds) for feeds in samples]
+        if spare is not None:
+            with suppress(InputError):
+                results.append(runner.run(spare))
+        return [dict(zip(self.outputs, arrays, strict=True)) for arrays in results]
+
+    def measure(
+        self, samples: Sequence[Feeds], answers: Sequence[Feeds], tolerance: Tolerance
+    ) -> list[Measurement]:
+        """The limits for each sample. They are kept, since `bench` checks several runners."""
+        key = tolerance, *(_digest(feeds) for feeds in samples)
+        if key not in self._measured:
+            log.info("Measuring how far the reference moves under rounding")
+            try:
+                self._measured[key] = self._measure(samples, answers, tolerance)
+            except (InputError, ort.OrtError) as error:
+                cause = f"The limits allow for no rounding, since it could not be measured: {error}"
+                self._measured[key] = [Measurement(None, [cause]) for _ in samples]
+        return self._measured[key]
+
+    @explaining_out_of_memory()
+    def _measure(
+        self, samples: Sequence[Feeds], answers: Sequence[Feeds], tolerance: Tolerance
+    ) -> list[Measurement]:
+        drop_guards(model := self._static(samples, self.rewriting.get("dense", False)))
+        kept = self.rewriting.get("keep_fp32", ())
+        halves = fp16_nodes(model, kept) if tolerance.precision == "fp16" else set()
+        return measure(model, samples, answers, tolerance, halves)
+
+    @cached_property
+    def _measured(self) -> dict[tuple[object, ...], list[Measurement]]:
+        return {}
+
+    def _static(self, samples: Sequence[Feeds], dense: bool) -> ir.Model:
+        """The graph that a build starts from, before any casts."""
+        options = ModelOptions(
+            {spec.name: spec.shape for spec in self.inputs},
+            self.constants,
+            self.outputs if self._is_cut else (),
+            samples=samples,
+            pin_if=self.rewriting.get("pin_if", {}),
+            dense=dense,
+        )
+        prepare(model := source.load(self.path), options, Diagnostics())
+        return model
+
+    def runner(self, name: str = "ONNX Runtime", session: Any = None) -> Runner:
+        # Its integer kernels round otherwise than the model says, and may saturate.
+        session = session or self.open(optimise=not self.steps)
+        taken = {v.name for v in (*session.get_inputs(), *session.get_overridable_initializers())}
+
+        def run(feeds: Feeds) -> list[np.ndarray]:
+            given = {key: array for key, array in (feeds | self.constants).items() if key in taken}
+            try:
+                return session.run(list(self.outputs), given)
+            except ort.OrtError as error:
+                raise InputError(
+                    f"{name} cannot run {self.path} on these inputs: {error}. "
+                    "Give real ones with --inputs."
+                ) from error
+
+        return Runner(name, run)
+
+    def _named_sizes(self) -> dict[str, int]:
+        """Peers get static shapes too. A name that stands for two sizes is left alone."""
+        shapes, sizes = {spec.name: spec.shape for spec in self.inputs}, set()
+        for value in self._model.graph.inputs:
+            for dim, size in zip(value.shape or (), shapes.get(str(value.name), ()), strict=False):
+                if not isinstance(dim, int) and dim.value:
+                    sizes.add((dim.value, size))
+        names = [name for name, _ in sizes]
+        return {name: size for name, size in sizes if names.count(name) == 1}
+
+
+def _digest(feeds: Feeds) -> tuple[object, ...]:
+    return tuple((name, hashlib.sha256(array.tobytes()).digest()) for name, array in feeds.items())

@@ -1,0 +1,80 @@
+"""The Relax calls that start a layer, and their operands as views."""
+
+import math
+from collections.abc import Callable
+
+from harness.ops.dtypes import FLOATS
+from harness.support.relax.dataflow import Expr, array_of, dtype_of, ints, is_constant, shape_of
+from harness.transforms.fused_op import Anchor, Convolution, Matmul, Normalise, Pool, View
+from harness.transforms.layout import Layout
+from harness.transforms.operators import static_op, window_of
+from harness.transforms.views import Fit
+
+# An image's few planes can be read where they lie; more of them would thrash the cache.
+FEW_CHANNELS = 4
+
+
+def is_anchor(call: Expr) -> bool:
+    op = static_op(call)
+    if op == "matmul":
+        fits = all(len(shape_of(x)) > 1 for x in call.args)
+    elif op == "nn.conv2d":
+        fits = is_constant(call.args[1])
+    elif op in ("nn.softmax", "nn.layer_norm"):
+        axes, rank = (
+            [call.attrs.axis] if op == "nn.softmax" else ints(call.attrs.axes),
+            len(shape_of(call)),
+        )
+        fits = [axis % rank for axis in axes] == [rank - 1]
+    else:
+        fits = op in ("nn.max_pool2d", "nn.avg_pool2d") and not call.attrs.ceil_mode
+    return fits and dtype_of(call) in FLOATS
+
+
+def domain_of(x: Expr) -> tuple[int, int]:
+    *leading, channels = shape_of(x)
+    return math.prod(leading), channels
+
+
+def anchor_of(call: Expr, view: Callable[..., View]) -> Anchor:
+    op, attrs = static_op(call), call.attrs
+    if op == "matmul":
+        return _matmul(call, view)
+    if op in ("nn.softmax", "nn.layer_norm"):
+        rows = view(call.args[0], lambda layout: _as_rows(layout, domain_of(call)), "float16")
+        return Normalise(rows, None if op == "nn.softmax" else float(attrs.epsilon))
+    is_image = op == "nn.conv2d" and attrs.groups == 1 and shape_of(call.args[0])[3] <= FEW_CHANNELS
+
+    def fit(layout: Layout) -> Layout | None:
+        fits = layout.is_even(0, 1, 2, 3) and (is_image or layout.is_contiguous(3))
+        return layout if fits else None
+
+    x = view(call.args[0], fit, "float32" if is_image else None)
+    window = window_of(call)
+    if op == "nn.conv2d":
+        return Convolution(x, array_of(call.args[1]), window, int(attrs.groups))
+    return Pool(x, window, op == "nn.max_pool2d", bool(attrs.count_include_pad))
+
+
+def _as_rows(layout: Layout, domain: tuple[int, int]) -> Layout | None:
+    rows = layout.reshape(domain)
+    return rows if rows and rows.is_contiguous(1) else None
+
+
+def _matmul(call: Expr, view: Callable[..., View]) -> Matmul:
+    *batch, rows, channels = shape_of(call)
+    k_size, count = shape_of(call.args[0])[-1], math.prod(batch)
+    shares_b = math.prod(shape_of(call.args[1])[:-2]) == 1
+
+    def fit(shape: tuple[int, int, int], leading: list[int]) -> Fit:
+        def fitted(layout: Layout) -> Layout | None:
+            result = layout.broadcast((*leading, *layout.shape[-2:])).reshape(shape)
+            return result if result and result.is_even(1) and result.is_contiguous(2) else None
+
+        return fitted
+
+    if shares_b:
+        a = view(call.args[0], fit((1, count * rows, k_size), batch))
+        return Matmul(a, view(call.args[1], fit((1, k_size, channels), [1] * len(batch))))
+    a = view(call.args[0], fit((count, rows, k_size), batch))
+    return Matmul(a, view(call.args[1], fit((count, k_size, channels), batch)))

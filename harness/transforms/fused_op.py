@@ -1,0 +1,134 @@
+"""What a target's own kernels compute.
+
+A layer is a core, which gives a matrix of rows by channels; then steps on each element of it; then
+a store. Operands are views, so slices, transposes and concatenations around a layer cost nothing.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from harness.ops.window import Window
+from harness.support.relax.dataflow import Expr, array_of, dtype_of
+from harness.transforms.layout import Layout
+
+# A view's channels are evenly spaced within each aligned group of this many.
+CHANNEL_GROUP = 16
+
+
+@dataclass(frozen=True, eq=False)
+class View:
+    base: Expr
+    layout: Layout
+
+    @property
+    def dtype(self) -> str:
+        return dtype_of(self.base)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.layout.shape
+
+    def elements(self) -> np.ndarray:
+        """The data of an evenly strided view of a constant."""
+        flat = array_of(self.base).ravel()[self.layout.offset :]
+        strides = [self.layout.stride(axis) * flat.itemsize for axis in range(len(self.shape))]
+        return np.lib.stride_tricks.as_strided(flat, self.shape, strides)
+
+
+@dataclass(frozen=True, eq=False)
+class Convolution:
+    """`x` is [batch, y, x, in], evenly strided; `weights` is [*kernel, in/groups, out]."""
+
+    x: View
+    weights: np.ndarray
+    window: Window
+    groups: int
+
+    @property
+    def is_depthwise(self) -> bool:
+        return self.groups > 1 and self.weights.shape[2:] == (1, self.groups)
+
+
+@dataclass(frozen=True)
+class Pool:
+    """`x` is as a convolution's."""
+
+    x: View
+    window: Window
+    is_max: bool
+    counts_padding: bool
+
+
+@dataclass(frozen=True)
+class Matmul:
+    """[batch, rows, depth] by [batch, depth, channels], both evenly strided but for the batch."""
+
+    a: View
+    b: View
+
+
+@dataclass(frozen=True)
+class Copy:
+    """`x` is [rows, channels]."""
+
+    x: View
+
+
+@dataclass(frozen=True)
+class Normalise:
+    """Each row of `x` to zero mean and unit variance; with no `epsilon`, its softmax."""
+
+    x: View
+    epsilon: float | None
+
+
+Anchor = Convolution | Pool | Matmul | Copy | Normalise
+
+
+@dataclass(frozen=True)
+class Earlier:
+    """The result of the core (0), or of the n-th step."""
+
+    index: int
+
+
+@dataclass(frozen=True)
+class EpilogueOp:
+    """A Relax operator without its prefixes, computed in float32. Views are [rows, channels]."""
+
+    op: str
+    operands: tuple[Earlier | View | float, ...]
+
+
+@dataclass(frozen=True)
+class FusedOp:
+    """The same values are stored to each of `results`, which are [rows, channels]."""
+
+    anchor: Anchor
+    epilogue: tuple[EpilogueOp, ...]
+    results: tuple[View, ...]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.results[0].shape
+
+    @property
+    def epilogue_views(self) -> list[View]:
+        return [x for step in self.epilogue for x in step.operands if isinstance(x, View)]
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """`function` takes the tensors that it only reads, and then those that it writes."""
+
+    name: str
+    function: Any
+    read: list[Expr]
+    written: list[Expr]
+
+
+# Several layers are a team: see merging.py.
+KernelMaker = Callable[[Sequence[FusedOp]], Kernel]

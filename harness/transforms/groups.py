@@ -1,0 +1,94 @@
+"""Layers that can share a launch: siblings on one input, chains of the same pool, and attention."""
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+
+from harness.support.relax.dataflow import ints, is_constant, leaves, shape_of
+from harness.transforms.matching import Match, Readers
+from harness.transforms.operators import static_op, window_of
+
+_WHOLE_VECTORS, _MOST_MERGED = 8, 4
+_LARGEST_POOLED_IMAGE = 4096
+_LEAST_QUERIES = 16
+
+
+@dataclass(frozen=True)
+class FusionGroup:
+    """Only the results of the groups that are `kept` are stored."""
+
+    matches: list[Match]
+    kept: list[Match]
+
+
+GroupFinder = Callable[[Sequence[Match], Readers], list[FusionGroup]]
+
+
+def attention_chains(matches: Sequence[Match], readers: Readers) -> list[FusionGroup]:
+    free, groups = {match.result: match for match in matches}, []
+
+    def feeding(match: Match, op: str) -> Match | None:
+        """The group that only this one's core reads, if its rows stay as they were computed."""
+        x, *others = match.bindings[0].value.args
+        source = free.get(x)
+        if source is None or len(readers[x]) > 1 or any(x.same_as(other) for other in others):
+            return None
+        anchor, moves = source.bindings[0].value, map(static_op, source.moves[x])
+        is_plain = "permute_dims" not in moves and shape_of(anchor)[-2:] == shape_of(x)[-2:]
+        return source if is_plain and static_op(anchor) == op else None
+
+    for mixing in filter(_is_matmul_by_head, matches):
+        softmax = feeding(mixing, "nn.softmax")
+        scoring = softmax and feeding(softmax, "matmul")
+        if softmax and scoring and _is_matmul_by_head(scoring):
+            chain = [free.pop(match.result) for match in (scoring, softmax, mixing)]
+            groups.append(FusionGroup(chain, [mixing]))
+    return groups + [FusionGroup([match], [match]) for match in free.values()]
+
+
+def _is_matmul_by_head(match: Match) -> bool:
+    call = match.bindings[0].value
+    if static_op(call) != "matmul" or is_constant(call.args[1]):
+        return False
+    heads = {math.prod(shape_of(x)[:-2]) for x in (call, *call.args)}
+    return len(heads) == 1 and shape_of(call)[-2] >= _LEAST_QUERIES
+
+
+def horizontal_groups(matches: Sequence[Match], readers: Readers) -> list[FusionGroup]:
+    """These can run as soon as their first member's input exists."""
+    groups: list[list[Match]] = []
+    open_groups: dict[Hashable, list[Match]] = {}
+    for match in matches:
+        call = match.bindings[0].value
+        horizontal, pool = _horizontal_key(match), _pool_key(match)
+        group = (
+            open_groups.pop((call.args[0], horizontal or pool), None)
+            if horizontal or pool
+            else None
+        )
+        if group is None or len(group) == _MOST_MERGED:
+            groups.append(group := [])
+        group.append(match)
+        open_groups[match.result if pool else call.args[0], horizontal or pool] = group
+    return [FusionGroup(group, group) for group in groups]
+
+
+def _horizontal_key(match: Match) -> Hashable:
+    call = match.bindings[0].value
+    outside = [x for b in match.bindings[1:] for x in leaves(b.value) if x not in match.moves]
+    if shape_of(call)[-1] % _WHOLE_VECTORS or not all(map(is_constant, [*call.args[1:], *outside])):
+        return None
+    if static_op(call) == "matmul" and len(shape_of(call.args[1])) == 2:
+        return "matmul"
+    if static_op(call) == "nn.conv2d" and call.attrs.groups == 1:
+        return window_of(call)
+    return None
+
+
+def _pool_key(match: Match) -> Hashable:
+    call = match.bindings[0].value
+    if static_op(call) != "nn.max_pool2d" or match.bindings[1:]:
+        return None
+    keeps_size = shape_of(call) == shape_of(call.args[0]) and set(ints(call.attrs.strides)) == {1}
+    fits = keeps_size and math.prod(shape_of(call)[1:3]) <= _LARGEST_POOLED_IMAGE
+    return ("pool", window_of(call)) if fits else None

@@ -1,0 +1,95 @@
+"""The TIR passes that our kernels need. TVM's default list takes ten times as long on them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import relax, s_tir, tirx
+from tvm.ir import IRModule
+from tvm.s_tir.pipeline import finalize_device_passes, finalize_host_passes
+
+from harness.transforms.arithmetic import remove_opaque_calls
+from harness.transforms.memory import plan_memory
+
+_NAME = "harness"
+_FUNCTIONS = frozenset(
+    f"tirx.{name}"
+    for name in "acos acosh asin asinh atan atanh cos cosh erf exp fabs floor fmod log log1p "
+    "nearbyint pow round rsqrt sigmoid sin sinh sqrt tan tanh trunc".split()
+) | {"prim.ceil"}
+
+
+def generate_code(
+    module: IRModule, target: Any, *last_steps: Callable[[IRModule], IRModule]
+) -> Any:
+    """An executable for the Relax machine. `last_steps` see the kernels as plain loops."""
+    on_gpu = target.kind.name == "cuda"
+    steps = [*_to_loops(), _widen_functions, *(_for_gpu() if on_gpu else ()), *_to_calls()]
+
+    def lower(kernels: IRModule) -> IRModule:
+        for step in (*steps, *last_steps):
+            kernels = step(kernels)
+        return kernels
+
+    def finalize(passes: Callable[[], Any]) -> Callable[[], Callable[[IRModule], IRModule]]:
+        return lambda: lambda kernels: remove_opaque_calls(passes()(kernels))
+
+    finalizers = finalize(finalize_host_passes), finalize(finalize_device_passes)
+    tirx.register_tir_pipeline(_NAME, lambda: (lower, *finalizers))
+    with tvm.transform.PassContext(opt_level=3):
+        planned = plan_memory(module, on_gpu)
+        return relax.build(planned, target, relax_pipeline=None, tir_pipeline=_NAME)
+
+
+def _widen_functions(module: IRModule) -> IRModule:
+    for name, function in module.functions_items():
+        module[name] = tvm_ffi.structural_map(function, (tvm.ir.Call, _in_float32))
+    return module
+
+
+def _in_float32(call: Any) -> Any:
+    """Neither CUDA nor libm has every function for FP16."""
+    if getattr(call.op, "name", "") not in _FUNCTIONS or not str(call.ty.dtype).startswith(
+        "float16"
+    ):
+        return call
+    wide = str(call.ty.dtype).replace("float16", "float32")
+    arguments = [argument.astype(wide) for argument in call.args]
+    return tirx.call_intrin(wide, call.op, *arguments).astype(str(call.ty.dtype))
+
+
+def _to_loops() -> list[Any]:
+    return [
+        s_tir.transform.CanonicalizeLoop(),
+        s_tir.transform.LowerCrossThreadReduction(),
+        s_tir.transform.LowerInitBlock(),
+        s_tir.transform.PlanAndUpdateBufferAllocationLocation(),
+        s_tir.transform.ConvertBlocksToOpaque(),
+        s_tir.transform.LiftThreadBinding(),
+        s_tir.transform.UnifyThreadBinding(),
+        s_tir.transform.LowerMatchBuffer(),
+        s_tir.transform.StmtSimplify(),
+        s_tir.transform.LowerOpaqueBlock(),
+        tirx.transform.FlattenBuffer(),
+        tirx.transform.NarrowDataType(32),
+        tirx.transform.StmtSimplify(),
+        tirx.transform.UnrollLoop(),
+    ]
+
+
+def _for_gpu() -> list[Any]:
+    return [
+        tirx.transform.VerifyMemory(),
+        s_tir.transform.ThreadSync("shared"),
+        s_tir.transform.LowerThreadAllreduce(),
+    ]
+
+
+def _to_calls() -> list[Any]:
+    # The session checks the inputs. Checking again in each kernel doubles LLVM's work.
+    return [
+        tirx.transform.SplitHostDevice(),
+        tirx.transform.MakePackedAPI(),
+        tirx.transform.SkipAssert(),
+    ]

@@ -1,0 +1,147 @@
+"""The steps of scheduling a generic kernel that are the same on every target."""
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import tvm_ffi
+from tvm import relax, s_tir, tirx
+from tvm.ir import IRModule, TensorLoad
+
+from harness.support.relax.dataflow import (
+    Binding,
+    Emitter,
+    Expr,
+    eliminate_dead_code,
+    op_name,
+    rewrite_blocks,
+    tensor_types,
+)
+from harness.transforms.tir import SCHEDULED
+
+_MOST_COPIED_OPERATORS = 24
+
+
+@dataclass(frozen=True)
+class Nest:
+    """The loops around one block, in their order. There is at least one spatial loop."""
+
+    schedule: Any
+    block: Any
+    spatial: list[Any]
+    reduced: list[Any]
+
+    def extent(self, *loops: Any) -> int:
+        return math.prod(int(self.schedule.get(loop).extent) for loop in loops)
+
+    @property
+    def adjacent(self) -> list[Any]:
+        """The loops that walk through adjacent elements of the largest tensor that it reads."""
+        block = self.schedule.get(self.block)
+        if not block.reads:
+            return []
+        read = max(block.reads, key=lambda r: math.prod(map(int, r.source.shape)))
+        long_axes = [r for r, n in zip(read.region, read.source.shape, strict=True) if int(n) > 1]
+        used = set(tirx.analysis.undefined_vars(long_axes[-1].min) if long_axes else ())
+        own = self.schedule.get_loops(self.block)
+        loops = zip(own[len(own) - len(block.iter_vars) :], block.iter_vars, strict=True)
+        return [loop for loop, variable in loops if variable.var in used]
+
+    def any_of(self, loops: list[Any], others: list[Any]) -> bool:
+        return any(
+            self.schedule.get(a).same_as(self.schedule.get(b)) for a in loops for b in others
+        )
+
+
+def schedule_kernels(module: IRModule, schedule_nest: Callable[[Nest], None]) -> IRModule:
+    """Inline what can be, and give each remaining block a loop nest of its own."""
+    for name, function in module.functions_items():
+        if isinstance(function, tirx.PrimFunc) and SCHEDULED not in function.attrs:
+            module[name] = _scheduled(function, schedule_nest).with_attr(SCHEDULED, True)
+    return _lift_scratch_buffers(module)
+
+
+def _scheduled(function: Any, schedule_nest: Callable[[Nest], None]) -> Any:
+    if not isinstance(function.body, s_tir.SBlockRealize):
+        return function
+    schedule = s_tir.Schedule(function)
+    blocks = schedule.get_child_blocks(schedule.get_sblock("root"))
+    for block in _inline_blocks(schedule, blocks):
+        kinds = [variable.iter_type for variable in schedule.get(block).iter_vars]
+        loops = list(schedule.get_loops(block))
+        if not loops and not isinstance(schedule.get(block).body, tirx.BufferStore):
+            continue  # It brings its own loops.
+        by_kind = list(zip(loops, kinds, strict=False))
+        reduced = [loop for loop, kind in by_kind if kind == tirx.IterVar.CommReduce]
+        spatial = [loop for loop, kind in by_kind if kind != tirx.IterVar.CommReduce]
+        spatial = spatial or [schedule.add_unit_loop(loops[0] if loops else block)]
+        schedule_nest(Nest(schedule, block, spatial, reduced))
+    return schedule.mod["main"]
+
+
+def _inline_blocks(schedule: Any, blocks: list[Any]) -> list[Any]:
+    """Returns those that remain.
+
+    Inlining copies a block's expression to each load of its result. In a chain that reuses its
+    values, that doubles the code at every link, so a large expression with several uses is stored.
+    """
+    statements = list(map(schedule.get, blocks))
+    loads = [_loaded_buffers(statement.body) for statement in statements]
+    uses = Counter(buffer for loaded in loads for buffer in loaded)
+    inlined_sizes: dict[Any, int] = {}
+    remaining = []
+    for block, statement, loaded in zip(blocks, statements, loads, strict=True):
+        size = 1 + sum(inlined_sizes.get(buffer, 0) for buffer in loaded)
+        result = statement.writes[0].source if statement.writes else None
+        is_cheap = uses[result] and (uses[result] - 1) * size <= _MOST_COPIED_OPERATORS
+        if is_cheap and statement.init is None and _inlined(schedule, block):
+            inlined_sizes[result] = size
+        else:
+            remaining.append(block)
+    return remaining
+
+
+def _loaded_buffers(statement: Any) -> list[Any]:
+    """One for each load."""
+    found: list[Any] = []
+    tvm_ffi.structural_walk(statement, (TensorLoad, lambda load: found.append(load.source)))
+    return found
+
+
+def _inlined(schedule: Any, block: Any) -> bool:
+    try:
+        schedule.compute_inline(block)
+    except s_tir.ScheduleError:
+        return False
+    return True
+
+
+def _lift_scratch_buffers(module: IRModule) -> IRModule:
+    """A kernel's own temporaries become extra outputs, so that they are planned with the rest."""
+    scratch: dict[Any, tuple[Any, list[Any]]] = {}
+    builder = relax.BlockBuilder(module)
+    for name, function in module.functions_items():
+        if isinstance(function, tirx.PrimFunc) and isinstance(function.body, s_tir.SBlockRealize):
+            root = function.body.block
+            if lifted := [buffer for buffer in root.alloc_buffers if buffer.scope() == "global"]:
+                kept = [buffer for buffer in root.alloc_buffers if buffer.scope() != "global"]
+                block = s_tir.SBlock([], [], [], "root", root.body, alloc_buffers=kept)
+                body = s_tir.SBlockRealize([], True, block)
+                wider = tirx.PrimFunc([*function.params, *lifted], body, attrs=function.attrs)
+                types = [relax.TensorType(list(b.shape), str(b.dtype)) for b in lifted]
+                scratch[name] = builder.add_func(wider, name.name_hint), types
+
+    def rewrite(bindings: list[Binding], read_later: set[Expr], emitter: Emitter) -> None:
+        for binding in emitter.each(bindings):
+            call = binding.value
+            if op_name(call) != "relax.call_tir" or call.args[0] not in scratch:
+                emitter.bindings.append(binding)
+                continue
+            types, (function, more) = tensor_types(call), scratch[call.args[0]]
+            wider = emitter.emit(relax.call_tir(function, call.args[1], types + more))
+            results = [relax.TupleGetItem(wider, index) for index in range(len(types))]
+            emitter.bind(binding.var, relax.Tuple(results) if results[1:] else results[0])
+
+    return eliminate_dead_code(rewrite_blocks(builder.get(), rewrite)) if scratch else module

@@ -1,0 +1,80 @@
+"""Writing a kernel in TIR, over flat buffers."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from tvm.script.ir_builder import IRBuilder
+from tvm.script.ir_builder import tirx as T
+
+from harness.support.relax.dataflow import Expr, dtype_of, shape_of
+from harness.transforms.fused_op import FusedOp, Kernel
+
+SCHEDULED = "tirx.is_scheduled"
+_OPAQUE = 8  # The operator pattern that FuseOps leaves alone.
+
+
+class KernelWriter:
+    """Within `with writer.body():`, `writer[x]` is the flat buffer of a Relax tensor."""
+
+    def __init__(self, name: str, inputs: Sequence[Expr], outputs: Sequence[Expr]) -> None:
+        self._name, self._builder = name, IRBuilder()
+        written = dict.fromkeys(outputs)
+        self._read, self._written = (
+            [x for x in dict.fromkeys(inputs) if x not in written],
+            [*written],
+        )
+        self.arguments = self._read + self._written
+        self._buffers: dict[Expr, Any] = {}
+
+    @classmethod
+    def for_fused_ops(
+        cls, name: str, fused_ops: Sequence[FusedOp], *anchor_inputs: Expr
+    ) -> "KernelWriter":
+        operands = [view.base for fused in fused_ops for view in fused.epilogue_views]
+        results = [view.base for fused in fused_ops for view in fused.results]
+        return cls(name, [*anchor_inputs, *operands], results)
+
+    def __getitem__(self, tensor: Expr) -> Any:
+        return self._buffers[tensor]
+
+    def stand_in(self, tensor: Expr, buffer: Any) -> None:
+        """For a tensor that exists only within the kernel."""
+        self._buffers[tensor] = buffer
+
+    @contextmanager
+    def body(self) -> Iterator[None]:
+        with self._builder, T.prim_func(is_private=True, s_tir=True):
+            T.func_attr({"tirx.noalias": True, SCHEDULED: True, "op_pattern": _OPAQUE})
+            parameters = [
+                T.arg(f"tensor{index}", T.Buffer(shape_of(x), dtype_of(x)))
+                for index, x in enumerate(self.arguments)
+            ]
+            for x, parameter in zip(self.arguments, parameters, strict=True):
+                size = math.prod(shape_of(x))
+                self._buffers[x] = T.decl_buffer((size,), dtype_of(x), data=parameter.data)
+            yield
+
+    def kernel(self) -> Kernel:
+        return Kernel(self._name, self._builder.get(), self._read, self._written)
+
+
+@contextmanager
+def when(condition: Any) -> Iterator[None]:
+    """An `if`, left out where the condition is Python's True."""
+    if condition is True:
+        yield
+    else:
+        with T.If(condition), T.Then():
+            yield
+
+
+@contextmanager
+def loop(start: Any, stop: Any) -> Iterator[Any]:
+    """A `for`, left out where it would run once."""
+    if isinstance(start, int) and isinstance(stop, int) and stop - start == 1:
+        yield start
+    else:
+        with T.serial(start, stop) as index:
+            yield index

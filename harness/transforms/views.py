@@ -1,0 +1,89 @@
+"""Seeing through the operators that only rearrange a tensor."""
+
+from collections.abc import Callable, Sequence
+
+from tvm import relax
+
+from harness.ops.registry import Trait, has
+from harness.support.relax.dataflow import Expr, dtype_of, op_name, shape_of
+from harness.transforms.fused_op import CHANNEL_GROUP, View
+from harness.transforms.layout import Layout
+from harness.transforms.operators import inverse, permutation, sliced_ranges, static_op
+
+Fit = Callable[[Layout], Layout | None]
+
+
+def find_view(x: Expr, definitions: dict[Expr, Expr], fit: Fit, cast_from: str | None) -> View:
+    """The view of `x` that reaches furthest back and that `fit` can shape; at worst `x` itself.
+
+    It also reaches through a cast from the type `cast_from`.
+    """
+    path: list[Expr] = []
+    views = []
+    while True:
+        layout: Layout | None = Layout.dense(shape_of(x))
+        for call in reversed(path):
+            layout = layout and _applied(call, layout)
+        if layout and (fitted := fit(layout)):
+            views.append(View(x, fitted))
+        source = definitions.get(x)
+        if isinstance(source, relax.Var):
+            x = source
+        elif source is not None and static_op(source) == "astype":
+            if dtype_of(source.args[0]) != cast_from:
+                return views[-1]
+            x, cast_from = source.args[0], None
+        elif source is not None and _applied(source, None) is not None:
+            path.append(source)
+            x = source.args[0]
+        else:
+            return views[-1]
+
+
+def _applied(call: Expr, layout: Layout | None) -> Layout | None:
+    """The layout of a call's result, given that of its operand (by default, dense)."""
+    op = static_op(call)
+    if not op or not has(op_name(call), Trait.VIEW):
+        return None
+    layout, shape = layout or Layout.dense(shape_of(call.args[0])), shape_of(call)
+    if op == "reshape":
+        return layout.reshape(shape)
+    if op == "permute_dims":
+        return layout.permute(permutation(call))
+    if op == "broadcast_to":
+        return layout.broadcast(shape)
+    if op == "image.resize2d":
+        repeats = repeats_of(call)
+        for axis, times in enumerate(repeats or ()):
+            layout = layout.repeat(axis, times)
+        return layout if repeats else None
+    ranges = sliced_ranges(call)
+    for axis, kept in (ranges or {}).items():
+        layout = layout and layout.slice(axis, kept.start, len(kept), kept.step)
+    return layout if ranges else None
+
+
+def repeats_of(call: Expr) -> list[int] | None:
+    """By how much each axis grows, if the call only repeats elements."""
+    if static_op(call) != "image.resize2d":
+        return None
+    attrs = call.attrs
+    settings = attrs.method, attrs.coordinate_transformation_mode, attrs.rounding_method
+    if settings != ("nearest_neighbor", "asymmetric", "floor"):
+        return None
+    ratios = list(map(divmod, shape_of(call), shape_of(call.args[0])))
+    return None if any(rest for _, rest in ratios) else [times for times, _ in ratios]
+
+
+def as_matrix(layout: Layout, moves: Sequence[Expr], domain: tuple[int, int]) -> Layout | None:
+    """Undo reshapes and transposes, to see a tensor in the rows and channels of a layer's core."""
+    undone: Layout | None = layout
+    for move in reversed(moves):
+        if undone and static_op(move) == "reshape":
+            undone = undone.reshape(shape_of(move.args[0]))
+        elif undone:
+            undone = undone.permute(inverse(permutation(move)))
+    undone = undone and undone.reshape(domain)
+    if undone and not undone.is_even(1) and undone.axes[1][-1].size % CHANNEL_GROUP:
+        return None
+    return undone

@@ -1,0 +1,158 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import harness
+from harness import InputError
+from harness.tools.predict.detections import detections
+from harness.tools.predict.heads import candidates
+from harness.tools.predict.images import Letterbox, read_image
+from harness.tools.predict.run import predict
+from models.network import Network
+from tests.support import SHARED_MODELS, cli_json, save, shared_model
+
+# Two rivals, the same place in another class, and one below the threshold.
+CORNERS = np.float32([[8, 24, 40, 40], [9, 24, 40, 41], [8, 24, 40, 40], [50, 20, 60, 30]])
+SCORES = np.float32([[0.9, 0], [0.8, 0], [0, 0.7], [0.1, 0]])
+SIZES = np.hstack([(CORNERS[:, :2] + CORNERS[:, 2:]) / 2, CORNERS[:, 2:] - CORNERS[:, :2]])
+RAW = np.pad(np.hstack([SIZES, SCORES]).T, [(0, 0), (0, 20)])
+FINAL = np.float32([[8, 24, 40, 40, 0.9, 0], [8, 24, 40, 40, 0.7, 1], [0] * 6])
+NAMES = {"names": "{0: 'cat', 1: 'dog'}"}
+WIDE = Letterbox((64, 128), (64, 64))
+
+
+@pytest.mark.parametrize(
+    "outputs",
+    [
+        [RAW],
+        [FINAL],
+        [CORNERS, SCORES],
+        [np.int64([2]), FINAL[:, :4], FINAL[:, 4] + np.float32([0, 0, 1]), FINAL[:, 5]],
+    ],
+)
+@pytest.mark.parametrize("metadata", [NAMES, {}])
+def test_each_head(outputs, metadata):
+    found = detections(
+        candidates([x[None] for x in outputs], metadata), WIDE, {"0": "cat"}, 0.25, 0.7
+    )
+    assert [(d.name, round(d.score, 3), d.box) for d in found] == [
+        ("cat", 0.9, (16, 16, 80, 48)),
+        ("1", 0.7, (16, 16, 80, 48)),
+    ]
+
+
+def test_a_mask_has_the_images_size_and_ends_at_its_box():
+    left_half = np.where(np.arange(16) < 8, 1, -1) * np.ones((1, 1, 16, 1), np.float32)
+    outputs = [np.vstack([RAW, np.ones(24)])[None], left_half]
+    first, _ = detections(candidates(outputs, NAMES), WIDE, {}, 0.25, 0.7)
+    assert (first.corner, first.mask.shape, first.mask.sum()) == ((16, 16), (32, 64), 32 * 48)
+
+
+def test_other_models_are_refused():
+    with pytest.raises(InputError, match="1x1000 are not"):
+        candidates([np.zeros((1, 1000))], {})
+    with pytest.raises(InputError, match="task is pose"):
+        candidates([RAW[None]], {"task": "pose"})
+
+
+def test_kinds_of_image(tmp_path):
+    grey = np.arange(24, dtype=np.uint8).reshape(4, 6) * 10
+    wanted, turned = np.dstack([grey] * 3), Image.Exif()
+    turned[0x0112] = 6
+    Image.fromarray(grey).save(tmp_path / "grey é.png")
+    Image.fromarray(np.dstack([wanted, grey])).save(tmp_path / "alpha.png")
+    Image.fromarray(grey.astype(np.uint16) * 257).save(tmp_path / "deep.png")
+    Image.fromarray(np.rot90(wanted)).save(tmp_path / "turned.jpg", exif=turned, quality=100)
+    for path in tmp_path.iterdir():
+        np.testing.assert_allclose(read_image(path), wanted, atol=2 * (path.suffix == ".jpg"))
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    """It finds a cat and a dog in a red image, and nothing in others."""
+    folder = tmp_path_factory.mktemp("detector")
+    net = Network()
+    red = net.op(
+        "Slice", net.input("images", np.ones((1, 3, 64, 64), np.float32)), [0, 32], [1, 33], [1, 2]
+    )
+    gate = net.op("Round", net.op("ReduceMean", red, keepdims=0))
+    model = save(net.model({"output0": net.op("Mul", gate, RAW[None])}, NAMES), folder)
+    return harness.compile(model, "cpu", folder / "built").artifact
+
+
+def test_an_unreadable_image_is_named_and_the_rest_go_on(built, tmp_path):
+    (images := tmp_path / "images").mkdir()
+    Image.new("RGB", (128, 64), "red").save(images / "b.png")
+    Image.new("RGB", (128, 64), "blue").save(images / "b.bmp")
+    (images / "a.jpg").write_text("nothing")
+    result = cli_json("predict", built, images, "-o", tmp_path / "out", status=2)
+    assert [[d["name"] for d in image["detections"]] for image in result["images"]] == [
+        [],
+        ["cat", "dog"],
+    ]
+    assert "a.jpg" in result["unreadable"][0]["error"]
+    assert len(list((tmp_path / "out").glob("*.jpg"))) == 2
+    assert json.loads((tmp_path / "out" / "predictions.json").read_text()) == result
+
+
+def run_predict(built, sources, folder):
+    with harness.load(built) as session:
+        return predict(session, sources, folder, 0.25, 0.7, is_timed=False)
+
+
+def test_results_in_the_input_folder_are_not_read_next_time(built, tmp_path):
+    Image.new("RGB", (128, 64), "red").save(tmp_path / "a.png")
+    Image.new("RGB", (128, 64), "blue").save(own := tmp_path / "a.predicted.jpg")
+    before, first = own.read_bytes(), run_predict(built, [tmp_path], tmp_path)
+    files = sorted(tmp_path.iterdir())
+    assert [Path(image["path"]).name for image in first["images"]] == ["a.png", own.name]
+    assert Image.open(first["images"][0]["annotated"]).size == (128, 64)
+    for sources in ([tmp_path], [path for path in files if path.suffix != ".json"]):
+        again = run_predict(built, sources, tmp_path)["images"]
+        assert [x["annotated"] for x in again] == [x["annotated"] for x in first["images"]]
+    assert sorted(tmp_path.iterdir()) == files and own.read_bytes() == before
+
+
+def test_a_mistyped_image_keeps_the_earlier_results(built, tmp_path):
+    Image.new("RGB", (128, 64), "red").save(tmp_path / "a.png")
+    run_predict(built, [tmp_path / "a.png"], tmp_path / "out")
+    before = (tmp_path / "out" / "predictions.json").read_text()
+    result = cli_json("predict", built, tmp_path / "a.pgn", "-o", tmp_path / "out", status=2)
+    assert "a.pgn" in result["unreadable"][0]["error"]
+    assert "cat" in before and (tmp_path / "out" / "predictions.json").read_text() == before
+
+
+def test_a_link_among_the_results_does_not_replace_an_input(built, tmp_path):
+    Image.new("RGB", (128, 64), "red").save(image := tmp_path / "a.png")
+    (tmp_path / "predictions.json").symlink_to(image)
+    with pytest.raises(InputError, match=r"would replace .*a\.png"):
+        run_predict(built, [image], tmp_path)
+
+
+@pytest.mark.slow
+def test_the_reference_image(tmp_path):
+    built = harness.compile(shared_model("yolo11n-seg", tmp_path), "cpu", tmp_path / "built")
+    folder = SHARED_MODELS.parent / "predict"
+    wanted = json.loads((folder / "coffee.json").read_text())
+    flags = ["--conf", wanted["conf"], "--iou", wanted["iou"], "-o", tmp_path / "out"]
+    (image,) = cli_json("predict", built.artifact, folder / "coffee.png", *flags)["images"]
+    for got, reference in zip(image["detections"], wanted["detections"], strict=True):
+        assert got["class_id"] == reference["class_id"]
+        assert got["score"] == pytest.approx(reference["score"], abs=0.01)
+        assert got["box"] == pytest.approx(reference["box"], abs=1)
+        assert abs(got["mask_area"] - reference["mask_area"]) <= 0.03 * reference["mask_area"] + 30
+
+
+@pytest.mark.slow
+def test_suppression_here_and_within_the_model_agree(tmp_path):
+    found = []
+    for name in ("yolo11n", "yolo11n-nms"):
+        built = harness.compile(shared_model(name, tmp_path), "cpu", tmp_path / name)
+        image = SHARED_MODELS.parent / "predict" / "coffee.png"
+        (image,) = cli_json("predict", built.artifact, image, "-o", tmp_path / "out")["images"]
+        found.append([[d["class_id"], d["score"], *d["box"]] for d in image["detections"][:50]])
+    assert len(found[0]) == 50
+    np.testing.assert_allclose(*found, atol=0.02)
