@@ -29,11 +29,12 @@ from harness.frontend.analysis.shape_inputs import shape_determining_inputs
 from harness.frontend.importer import import_model
 from harness.frontend.passes.split_tail import split_tail
 from harness.frontend.prepare import prepare, prepare_for_import
-from harness.ops.graph import spec_of
+from harness.ops.nodes import spec_of
 from harness.support.diagnostics import Diagnostics
 from harness.support.machine import allowed_cpus
 from harness.support.options import Feeds, ModelOptions
-from harness.support.relax.dataflow import all_bindings, array_of, is_constant
+from harness.support.relax.dataflow import all_bindings
+from harness.support.relax.exprs import array_of, is_constant
 
 # Bodies of functions repeat their operator's test, and the other two are random.
 _LEFT_OUT = ("_expanded", "training_dropout", "bernoulli")

@@ -22,7 +22,7 @@ from harness.frontend.prepare import prepare
 from harness.ops.dtypes import DTYPES
 from harness.support.diagnostics import Diagnostics
 from harness.support.options import ModelOptions
-from harness.support.relax.dataflow import dtype_of, shape_of
+from harness.support.relax.exprs import dtype_of, shape_of
 from harness.transforms.fused_op import FusedOp, View
 
 _PROBES = 256

@@ -26,7 +26,8 @@ from harness.frontend.passes.place_checks import place_checks
 from harness.frontend.passes.split_tail import Tail, split_tail
 from harness.frontend.prepare import prepare, prepare_for_import
 from harness.ops.dtypes import TensorSpec
-from harness.ops.graph import all_nodes, constant_of, spec_of
+from harness.ops.graph import all_nodes
+from harness.ops.nodes import constant_of, spec_of
 from harness.support.arrays import write_arrays
 from harness.support.diagnostics import Diagnostics
 from harness.support.hashing import sha256

@@ -14,7 +14,7 @@ from harness.frontend import ort
 from harness.frontend.analysis.samples import sample_inputs
 from harness.frontend.passes.split_tail import Tail
 from harness.ops.cost import flops_of
-from harness.ops.graph import spec_of
+from harness.ops.nodes import spec_of
 from harness.ops.registry import op_of
 from harness.support.arrays import write_arrays
 from harness.support.diagnostics import Diagnostics

@@ -8,20 +8,14 @@ import typer
 from typer import Argument, Option
 
 from harness.cli import flags
+from harness.cli.model_flags import ModelFlags, with_model_flags
 from harness.cli.printing import costs, reports
 from harness.cli.terminal import command
 
 
+@with_model_flags
 def profile(
-    model: flags.Model,
-    shapes: flags.Shapes = None,
-    constants: flags.Constants = None,
-    outputs: flags.Outputs = None,
-    precision: flags.Precision = "fp32",
-    keep_fp32: flags.KeepFp32 = None,
-    inputs: flags.Samples = None,
-    pins: flags.Pins = None,
-    dense: flags.Dense = False,
+    given: ModelFlags,
     bounds: Annotated[
         list[str] | None,
         Option("--bound", metavar="NAME=N", help="Bound a size that depends on the data."),
@@ -34,15 +28,11 @@ def profile(
 ) -> None:
     """Count a model's MACs, parameters and bytes, without compiling it."""
     with command(as_json, verbose, [csv, html]) as show:
-        settings = flags.model_settings(
-            shapes, constants, outputs, precision, keep_fp32, inputs, pins, dense
-        )
-
         from harness.support.options import parse_bounds
         from harness.tools.profile.run import profile
 
-        path = flags.checked_model(model, constants, inputs, [csv, html])
-        result = profile(path, flags.one_static_graph(settings), parse_bounds(bounds or ()), strict)
+        path = given.locate([csv, html])
+        result = profile(path, given.options(), parse_bounds(bounds or ()), strict)
         if csv:
             costs.write_csv(result, csv)
         if html:
@@ -77,20 +67,13 @@ def predict(
         raise typer.Exit(InputError.exit_status if result["unreadable"] else 0)
 
 
+@with_model_flags
 def debug(
-    model: flags.Model,
+    given: ModelFlags,
     target: flags.Target,
     output: Annotated[
         Path, Option("--output", "-o", metavar="DIR", help="For the smallest failing model.")
     ] = Path("build/debug"),
-    shapes: flags.Shapes = None,
-    constants: flags.Constants = None,
-    outputs: flags.Outputs = None,
-    precision: flags.Precision = "fp32",
-    keep_fp32: flags.KeepFp32 = None,
-    inputs: flags.Samples = None,
-    pins: flags.Pins = None,
-    dense: flags.Dense = False,
     arch: flags.Arch = None,
     exclude: flags.Exclude = None,
     emulate: flags.Emulate = False,
@@ -99,16 +82,12 @@ def debug(
 ) -> None:
     """Find the stage and the node at which a build fails or goes wrong."""
     with command(as_json, verbose) as show:
-        settings = flags.model_settings(
-            shapes, constants, outputs, precision, keep_fp32, inputs, pins, dense
-        )
-
         from harness.support.options import BuildOptions
         from harness.tools.debug.run import OUTPUT_FILES, debug
 
         build = BuildOptions(target, arch, flags.comma_separated(exclude))
         written = [output / name for name in OUTPUT_FILES]
-        path = flags.checked_model(model, constants, inputs, written)
-        result = debug(path, flags.one_static_graph(settings), build, output, emulate)
+        path = given.locate(written)
+        result = debug(path, given.options(), build, output, emulate)
         show(asdict(result), lambda: reports.fault(result))
         raise typer.Exit(1 if result.stage else 0)

@@ -8,7 +8,7 @@ from harness.cli.terminal import command
 
 
 def doctor(as_json: flags.Json = False, verbose: flags.Verbose = False) -> None:
-    """Say what can be built and run here, and how to mend each lack."""
+    """Say what can be built and run here, and how to install what is missing."""
     with command(as_json, verbose) as show:
         from harness.tools.doctor import diagnose
 

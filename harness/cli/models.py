@@ -2,34 +2,25 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated
 
 import typer
 from typer import Option
 
 from harness.cli import flags
+from harness.cli.model_flags import ModelFlags, with_model_flags
 from harness.cli.printing import reports
 from harness.cli.terminal import command
 from harness.support.diagnostics import log
 
-if TYPE_CHECKING:
-    from harness.artifact.report import BuildReport
 
-
+@with_model_flags
 def compile(
-    model: flags.Model,
+    given: ModelFlags,
     target: flags.Target,
     output: Annotated[
         Path | None, Option("--output", "-o", metavar="DIR", help="Default: build/MODEL-TARGET.")
     ] = None,
-    shapes: flags.Shapes = None,
-    constants: flags.Constants = None,
-    outputs: flags.Outputs = None,
-    precision: flags.Precision = "fp32",
-    keep_fp32: flags.KeepFp32 = None,
-    inputs: flags.Samples = None,
-    pins: flags.Pins = None,
-    dense: flags.Dense = False,
     arch: flags.Arch = None,
     exclude: flags.Exclude = None,
     require_full: Annotated[
@@ -49,19 +40,16 @@ def compile(
         from harness.support.outputs import require_separate_build
         from harness.support.sources import locate, model_files
 
-        settings = flags.model_settings(
-            shapes, constants, outputs, precision, keep_fp32, inputs, pins, dense
-        )
-        path = locate(model)
-        output = output or api.default_output(path, target, precision)
+        arguments, path = given.arguments(), locate(given.model)
+        output = output or api.default_output(path, target, given.precision)
         # `api.compile` checks its own outputs against the model's external data.
-        needed = [*(model_files(path) if html else [path]), *flags.input_files(constants, inputs)]
+        needed = [*(model_files(path) if html else [path]), *given.files()]
         require_separate_build(needed, None if dry_run else output, dump, html)
         report = api.compile(
             path,
             target,
             output,
-            **settings,
+            **arguments,
             arch=arch,
             exclude=flags.comma_separated(exclude),
             require_full=require_full,
@@ -71,35 +59,21 @@ def compile(
             cache=not no_cache,
         )
         if html:
-            _write_html(path, settings, report, html)
+            from harness.cli.printing.html import write_report
+            from harness.tools.profile.run import profile
+
+            first = given.options(
+                shapes=report.shapes[0], precision="fp32", keep_fp32=(), samples=()
+            )
+            write_report(html, profile(path, first), report)
         reports.warn_of(report.findings)
         show(report.to_json(), lambda: reports.build(report))
 
 
-def _write_html(path: Path, settings: dict[str, Any], report: "BuildReport", html: Path) -> None:
-    from harness.cli.printing.html import write_report
-    from harness.tools.profile.run import profile
-
-    first = settings | {
-        "shapes": report.shapes[0],
-        "precision": "fp32",
-        "keep_fp32": (),
-        "samples": (),
-    }
-    write_report(html, profile(path, flags.one_static_graph(first)), report)
-
-
+@with_model_flags
 def simplify(
-    model: flags.Model,
+    given: ModelFlags,
     output: Annotated[Path, Option("--output", "-o", metavar="OUT.onnx", help="The result.")],
-    shapes: flags.Shapes = None,
-    constants: flags.Constants = None,
-    outputs: flags.Outputs = None,
-    precision: flags.Precision = "fp32",
-    keep_fp32: flags.KeepFp32 = None,
-    inputs: flags.Samples = None,
-    pins: flags.Pins = None,
-    dense: flags.Dense = False,
     break_cycles: Annotated[
         bool, Option("--break-cycles", help="Write Splits as Slices, for TVM's own partitioner.")
     ] = False,
@@ -109,17 +83,12 @@ def simplify(
 ) -> None:
     """Write a model's static, folded graph as plain ONNX."""
     with command(as_json, verbose, [output]) as show:
-        settings = flags.model_settings(
-            shapes, constants, outputs, precision, keep_fp32, inputs, pins, dense
-        )
-        options = flags.one_static_graph(settings)
-
         from harness.frontend.storage import data_file
         from harness.tools.simplify import simplify
 
         written = [output, data_file(output) if output.name else None]
-        path = flags.checked_model(model, constants, inputs, written)
-        result = simplify(path, output, options, break_cycles, strict)
+        path = given.locate(written)
+        result = simplify(path, output, given.options(), break_cycles, strict)
         reports.warn_of(result.findings)
         for warning in result.check.warnings if result.check else ():
             log.warning(warning)

@@ -4,7 +4,8 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from harness.ops.graph import Editor, constant_of
+from harness.ops.graph import Editor
+from harness.ops.nodes import constant_of
 from harness.ops.registry import op_of
 
 _HALF, _FLOAT = ir.DataType.FLOAT16, ir.DataType.FLOAT

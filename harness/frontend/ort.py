@@ -12,7 +12,7 @@ import onnx_ir as ir
 import onnxruntime
 
 from harness.frontend import storage
-from harness.ops.graph import constant_of, give_up, operands
+from harness.ops.nodes import constant_of, give_up, operands
 from harness.ops.shapes import schema_of
 from harness.support.machine import cache_folder
 

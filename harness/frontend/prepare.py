@@ -13,7 +13,8 @@ from harness.frontend.passes.fold_constants import fold_constants
 from harness.frontend.passes.quantisation import lower_quantisation
 from harness.frontend.passes.select_outputs import select_outputs
 from harness.frontend.passes.to_fp16 import to_fp16
-from harness.ops.graph import all_nodes, operands
+from harness.ops.graph import all_nodes
+from harness.ops.nodes import operands
 from harness.ops.registry import op_of
 from harness.support.diagnostics import Diagnostics
 from harness.support.options import ModelOptions, require_choice

@@ -1,4 +1,4 @@
-"""Products, convolutions, pooling and resizing."""
+"""Matmuls, convolutions, pooling and resizing."""
 
 import math
 from typing import Any

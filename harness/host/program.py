@@ -88,7 +88,7 @@ class Call:
         return self.node["attributes"].get(name, default)
 
     def attr_or_input(self, name: str, given: np.ndarray | None, default: Any = None) -> Any:
-        """A setting that is an attribute in old opsets and an input in new ones."""
+        """A value that is an attribute in old opsets and an input in new ones."""
         return self.attr(name, default) if given is None else given.tolist()
 
     def require_indices(self, indices: np.ndarray, *sizes: int) -> None:

@@ -1,111 +1,62 @@
 """Activations, as formulas. One here compiles and fuses on every target, and runs in numpy."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 from harness.ops.dtypes import FLOATS
 from harness.ops.elementwise import elementwise
-from harness.ops.registry import Trait, define
+from harness.ops.registry import Trait as T
+from harness.ops.registry import define
 
-_USUAL = Trait.EPILOGUE | Trait.FP16_SAFE
-Formula = Callable[..., Any]
+_USUAL = T.EPILOGUE | T.FP16_SAFE
 
 
 def activation(
-    onnx: str | None, relax: str | None = None, traits: Trait = _USUAL, tensorrt: bool = False
-) -> Callable[[Formula], Formula]:
-    """With `tensorrt`, TensorRT gets the operator itself, and not its formula."""
-
-    def register(formula: Formula) -> Formula:
-        elementwise(onnx, relax, traits, FLOATS if tensorrt else frozenset(), formula)
-        return formula
-
-    return register
+    onnx: str | None, formula: Any, traits: T = _USUAL, relax: str | None = None
+) -> None:
+    elementwise(onnx, relax, traits, formula=formula)
 
 
-@activation("Relu", "nn.relu", _USUAL | Trait.EXACT | Trait.ANY_INTEGER, tensorrt=True)
-def relu(x: Any) -> Any:
-    return x.maximum(0)
-
-
-@activation("PRelu", traits=_USUAL | Trait.SAME_TYPES)
-def prelu(x: Any, slope: Any) -> Any:
+def _prelu(x: Any, slope: Any) -> Any:
     return (x < 0).where(x * slope, x)
 
 
-@activation("LeakyRelu", "nn.leakyrelu", tensorrt=True)
-def leaky_relu(x: Any, *, alpha: float = 0.01) -> Any:
-    return prelu(x, alpha)
+def _elu(x: Any, exponent: Any, alpha: float) -> Any:
+    """Through tanh, since near zero exp(x) - 1 has few digits left in FP16."""
+    half = (exponent * 0.5).tanh()
+    return (x < 0).where(half * (-2 * alpha) / (half - 1), x)
 
 
-def _expm1(x: Any) -> Any:
-    """Near zero, exp(x) - 1 would have few digits left in FP16."""
-    half = (x * 0.5).tanh()
-    return half * -2 / (half - 1)
-
-
-@activation("Elu")
-def elu(x: Any, *, alpha: float = 1.0) -> Any:
-    return (x < 0).where(_expm1(x) * alpha, x)
-
-
-@activation("Celu", traits=Trait.EPILOGUE)  # ONNX defines it for float32 alone.
-def celu(x: Any, *, alpha: float = 1.0) -> Any:
-    return (x < 0).where(_expm1(x / alpha) * alpha, x)
-
-
-@activation("Selu")
-def selu(x: Any, *, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221481323) -> Any:
-    return elu(x, alpha=alpha) * gamma
-
-
-@activation("ThresholdedRelu", traits=Trait.EPILOGUE)  # In FP16, a rounded input could jump.
-def thresholded_relu(x: Any, *, alpha: float = 1.0) -> Any:
-    return (x > alpha).where(x, 0)
-
-
-@activation("HardSigmoid")
-def hard_sigmoid(x: Any, *, alpha: float = 0.2, beta: float = 0.5) -> Any:
+def _hard_sigmoid(x: Any, *, alpha: float = 0.2, beta: float = 0.5) -> Any:
     return (x * alpha + beta).maximum(0).minimum(1)
 
 
-@activation("HardSwish")
-def hard_swish(x: Any) -> Any:
-    return x * hard_sigmoid(x, alpha=1 / 6)
-
-
-@activation(None, "nn.silu")
-@activation("Swish")
-def swish(x: Any, *, alpha: float = 1.0) -> Any:
-    return x * (x if alpha == 1 else x * alpha).sigmoid()
-
-
-@activation("Mish")
-def mish(x: Any) -> Any:
-    return x * x.softplus().tanh()
-
-
-@activation("Softsign")
-def softsign(x: Any) -> Any:
-    return x / (x.abs() + 1)
-
-
-@activation("Gelu")
-def gelu(x: Any, *, approximate: str = "none") -> Any:
-    return x.gelu_tanh() if approximate == "tanh" else x.gelu()
-
-
-@activation(None, "nn.gelu")
-def gelu_erf(x: Any) -> Any:
-    return x * (((x * math.sqrt(0.5)).erf() + 1) * 0.5)
-
-
-@activation(None, "nn.gelu_tanh")
-def gelu_tanh(x: Any) -> Any:
+def _gelu_tanh(x: Any) -> Any:
     """(1 + tanh(z)) / 2 is sigmoid(2z), which costs less."""
     return x * (x * (x * x * 0.044715 + 1) * math.sqrt(8 / math.pi)).sigmoid()
 
 
+# TensorRT has layers for these two, which it fuses into convolutions.
+elementwise("Relu", "nn.relu", _USUAL | T.EXACT | T.ANY_INTEGER, FLOATS, lambda x: x.maximum(0))
+elementwise("LeakyRelu", "nn.leakyrelu", _USUAL, FLOATS, lambda x, *, alpha=0.01: _prelu(x, alpha))
+
+activation("PRelu", _prelu, _USUAL | T.SAME_TYPES)
+activation("Elu", lambda x, *, alpha=1.0: _elu(x, x, alpha))
+activation("Selu", lambda x, *, alpha=1.67326319, gamma=1.05070102: _elu(x, x, alpha) * gamma)
+activation("HardSigmoid", _hard_sigmoid)
+activation("HardSwish", lambda x: x * _hard_sigmoid(x, alpha=1 / 6))
+activation("Swish", lambda x, *, alpha=1.0: x * (x if alpha == 1 else x * alpha).sigmoid())
+activation("Mish", lambda x: x * x.softplus().tanh())
+activation("Softsign", lambda x: x / (x.abs() + 1))
+activation(
+    "Gelu", lambda x, *, approximate="": x.gelu_tanh() if approximate == "tanh" else x.gelu()
+)
+activation(None, lambda x: x * (((x * math.sqrt(0.5)).erf() + 1) * 0.5), relax="nn.gelu")
+activation(None, _gelu_tanh, relax="nn.gelu_tanh")
+activation(None, lambda x: x * x.sigmoid(), relax="nn.silu")
+# These stay in FP32. ONNX defines Celu for no other type, and a rounded input could cross alpha.
+activation("Celu", lambda x, *, alpha=1.0: _elu(x, x / alpha, alpha), T.EPILOGUE)
+activation("ThresholdedRelu", lambda x, *, alpha=1.0: (x > alpha).where(x, 0), T.EPILOGUE)
+
 define("ThresholdedRelu", schema_from=10)  # It was experimental until then.
-define("Shrink", Trait.HAS_CONVERTER)
+define("Shrink", T.HAS_CONVERTER)

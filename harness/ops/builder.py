@@ -1,11 +1,12 @@
-"""Building the nodes that take another node's place."""
+"""The builder with which a decomposition writes the nodes that replace another."""
 
 from collections.abc import Callable, Sequence
 
 import numpy as np
 import onnx_ir as ir
 
-from harness.ops.graph import Editor, give_up, opset
+from harness.ops.graph import Editor, opset
+from harness.ops.nodes import give_up
 from harness.ops.registry import Trait, define, op_of
 
 Results = list[ir.Value | None]

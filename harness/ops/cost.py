@@ -7,7 +7,8 @@ from typing import Any
 import onnx_ir as ir
 
 from harness.ops.einsum import summed_size
-from harness.ops.graph import operands, static_shape, subgraphs
+from harness.ops.graph import subgraphs
+from harness.ops.nodes import operands, static_shape
 from harness.ops.registry import Trait, has, lookup, op_of
 from harness.support.options import Shape
 

@@ -10,13 +10,8 @@ import onnx_ir as ir
 
 from harness.errors import InputError, UnsupportedError
 from harness.ops.einsum import einsum_shape
-from harness.ops.graph import (
-    attribute,
-    constant_of,
-    operands,
-    static_shape,
-    subgraphs,
-)
+from harness.ops.graph import subgraphs
+from harness.ops.nodes import attribute, constant_of, operands, static_shape
 from harness.ops.registry import define, lookup, op_of
 from harness.ops.resampling import scaled_shape, scales_of
 from harness.support.options import format_shape

@@ -12,11 +12,7 @@ from harness.runtime.vm import load_library
 from harness.support.diagnostics import log
 from harness.support.machine import Gpu, find_gpu
 from harness.support.options import compute_capability
-from harness.support.toolchain import (
-    INSTALL_CUDA,
-    cuda_runtime_library,
-    require_recent_driver,
-)
+from harness.support.toolchain import INSTALL_CUDA, cuda_runtime_library, require_recent_driver
 
 
 class Device:

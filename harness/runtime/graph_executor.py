@@ -1,4 +1,4 @@
-"""Work on fixed GPU buffers and a stream of its own, recorded once as a CUDA graph."""
+"""The CUDA graph executor: one call, captured over fixed buffers on its own stream."""
 
 import weakref
 from collections.abc import Callable, Collection, Sequence

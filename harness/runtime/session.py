@@ -22,7 +22,7 @@ class Executor(Protocol):
 
 
 class Session:
-    """A loaded artifact. Any number of threads may call it; they take turns.
+    """A loaded artifact. Any number of threads may call it, and their calls run one at a time.
 
     It has an executor for each specialisation. `executor` is the one that ran last.
     """

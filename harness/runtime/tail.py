@@ -16,7 +16,7 @@ _limit_lock = threading.Lock()
 
 
 class HostTail:
-    """With `threads`, numpy's products use no more than that."""
+    """`threads` limits the threads of numpy's matmuls."""
 
     def __init__(self, artifact: Artifact, threads: int | None) -> None:
         spec = artifact.manifest.tail

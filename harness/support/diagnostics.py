@@ -48,7 +48,7 @@ class Diagnostics:
 
     @contextmanager
     def stage(self, name: str, activity: str) -> Iterator[None]:
-        """Announce a step and add its duration to `seconds`."""
+        """Announce a stage, and add its duration to `seconds`."""
         log.info(activity)
         start = time.perf_counter()
         try:

@@ -1,4 +1,4 @@
-"""What is installed, what that allows, and the command that mends each lack."""
+"""What is installed, what that allows, and the command that fixes each problem."""
 
 import platform
 from collections.abc import Callable
@@ -20,7 +20,7 @@ from harness.support.machine import (
 
 @dataclass(frozen=True)
 class Part:
-    """`detail` is what was found or, if the part is not `ok`, how to mend it."""
+    """`detail` is what was found or, if the part is not `ok`, how to fix it."""
 
     name: str
     ok: bool

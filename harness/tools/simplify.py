@@ -10,7 +10,7 @@ from harness.frontend.guards import drop_guards
 from harness.frontend.passes.break_cycles import break_cycles
 from harness.frontend.prepare import count_operators, prepare
 from harness.ops.dtypes import TensorSpec
-from harness.ops.graph import constant_of, spec_of
+from harness.ops.nodes import constant_of, spec_of
 from harness.support.diagnostics import Diagnostics, Finding
 from harness.support.options import ModelOptions
 from harness.support.staging import staged_beside
@@ -63,7 +63,7 @@ def simplify(
             try:
                 original.open(optimise=False)
             except InputError as error:
-                # Such a model is what the mending passes are for.
+                # Legalising such a model is a job of this command.
                 diagnostics.found(
                     "unchecked", None, f"The result loads, but is not checked. {error}"
                 )

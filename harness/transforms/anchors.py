@@ -1,16 +1,16 @@
-"""The Relax calls that start a layer, and their operands as views."""
+"""The Relax calls that can anchor a fused op, and their operands as views."""
 
 import math
 from collections.abc import Callable
 
 from harness.ops.dtypes import FLOATS
-from harness.support.relax.dataflow import Expr, array_of, dtype_of, ints, is_constant, shape_of
+from harness.support.relax.exprs import Expr, array_of, dtype_of, ints, is_constant, shape_of
 from harness.transforms.fused_op import Anchor, Convolution, Matmul, Normalise, Pool, View
 from harness.transforms.layout import Layout
 from harness.transforms.operators import static_op, window_of
 from harness.transforms.views import Fit
 
-# An image's few planes can be read where they lie; more of them would thrash the cache.
+# Up to this many planes of an NCHW image are read in place. More would thrash the cache.
 FEW_CHANNELS = 4
 
 

@@ -1,8 +1,8 @@
-"""Channels last through the whole network, with as few transposes as will do.
+"""Layout propagation: channels last through the whole network, with few transposes.
 
-Every tensor is held in some order of its axes. A transpose only changes that order; most operators
-work in whatever order their operands have; a convolution asks for channels last. Data moves only
-when an operator, or the caller, needs an order that its operand does not have.
+Each tensor is stored in some order of its axes. A transpose only relabels that order. Most
+operators work in their operands' order, and a convolution asks for channels last. Data moves only
+when an operator, or the caller, needs an order that its operand lacks.
 """
 
 import math
@@ -15,15 +15,12 @@ from tvm.relax import op as R
 
 from harness.ops.registry import Trait, has
 from harness.support.options import Shape
-from harness.support.relax.dataflow import (
-    Binding,
-    Emitter,
+from harness.support.relax.dataflow import Binding, Emitter, eliminate_dead_code, rewrite_blocks
+from harness.support.relax.exprs import (
     Expr,
-    eliminate_dead_code,
     ints,
     leaves,
     op_name,
-    rewrite_blocks,
     shape_of,
     substituted,
     with_arguments,
@@ -37,7 +34,7 @@ _REDUCTIONS = {"sum": R.sum, "mean": R.mean, "max": R.max, "min": R.min, "prod":
 
 @dataclass(frozen=True)
 class LaidOut:
-    """Axis `i` of `data` is axis `order[i]` of the tensor that it stands for."""
+    """A value with a layout: axis `i` of `data` is axis `order[i]` of the logical tensor."""
 
     data: Expr
     order: Order
@@ -79,7 +76,7 @@ class _Block:
         return self._in_order(x, range(len(shape_of(x))))
 
     def _in_order(self, x: Expr, wanted: Sequence[int]) -> Expr:
-        """`x` in an order. If that has more axes, they are added in front, as broadcasting does."""
+        """`x` in the order `wanted`. Missing axes are added in front, as in broadcasting."""
         key, laid_out = (x, tuple(wanted)), self._layout_of(x)
         if key not in self.converted:
             added = len(wanted) - len(laid_out.order)
@@ -95,7 +92,7 @@ class _Block:
         return self.converted[key]
 
     def _common_order(self, operands: Sequence[Expr], rank: int) -> Order:
-        """That of the largest operand; of equals, one that is already out of the plain order."""
+        """The order of the largest operand. On a tie, one that is already permuted wins."""
 
         def weight(x: Expr) -> tuple[int, bool]:
             long_axes = [axis for axis in self._layout_of(x).order if shape_of(x)[axis] > 1]
@@ -139,7 +136,7 @@ class _Block:
         return None
 
     def _reshape(self, x: Expr, shape: Shape) -> LaidOut:
-        """Axes that are merged come together where the innermost of them lay."""
+        """A merged axis takes the position of the innermost axis that it was merged from."""
         laid_out, source = self._layout_of(x), shape_of(x)
         groups = sorted(
             _groups(source, shape), key=lambda group: laid_out.order.index(group[0][-1])
@@ -177,27 +174,27 @@ class _Block:
     def _convolution(self, call: Expr) -> LaidOut:
         (x, weights), attrs = call.args, call.attrs
         outputs, inputs, *kernel = shape_of(weights)
-        settings = ints(attrs.strides), ints(attrs.padding), ints(attrs.dilation), attrs.groups
-        if kernel == [1, 1] and settings[:2] == ((1, 1), (0, 0, 0, 0)) and attrs.groups == 1:
+        attributes = ints(attrs.strides), ints(attrs.padding), ints(attrs.dilation), attrs.groups
+        if kernel == [1, 1] and attributes[:2] == ((1, 1), (0, 0, 0, 0)) and attrs.groups == 1:
             order = (*(axis for axis in self._layout_of(x).order if axis != 1), 1)
             matrix = self.emitter.reshape(self._in_order(weights, (2, 3, 1, 0)), (inputs, outputs))
             return LaidOut(R.matmul(self._in_order(x, order), matrix), order)
         operands = self._in_order(x, _NHWC), self._in_order(weights, (2, 3, 1, 0))
-        return LaidOut(R.nn.conv2d(*operands, *settings, "NHWC", "HWIO"), _NHWC)
+        return LaidOut(R.nn.conv2d(*operands, *attributes, "NHWC", "HWIO"), _NHWC)
 
 
 def _on_pixels(op: str, call: Expr, x: Expr) -> Expr:
     attrs = call.attrs
     if op == "image.resize2d":
-        settings = attrs.method, attrs.coordinate_transformation_mode, attrs.rounding_method
-        return R.image.resize2d(x, call.args[1], None, "NHWC", *settings)
+        attributes = attrs.method, attrs.coordinate_transformation_mode, attrs.rounding_method
+        return R.image.resize2d(x, call.args[1], None, "NHWC", *attributes)
     window = map(ints, (attrs.pool_size, attrs.strides, attrs.padding, attrs.dilation))
     pool = R.nn.max_pool2d if op == "nn.max_pool2d" else R.nn.avg_pool2d
     return pool(x, *window, attrs.ceil_mode, attrs.count_include_pad, "NHWC")
 
 
 def _groups(source: Shape, result: Shape) -> list[tuple[list[int], list[int]]]:
-    """The shortest runs of axes that hold the same elements on both sides, ignoring size 1."""
+    """Pair up the shortest runs of axes with equal sizes on both sides, ignoring size 1."""
     old, new = ([axis for axis, size in enumerate(shape) if size > 1] for shape in (source, result))
     groups = []
     while old:

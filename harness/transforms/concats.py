@@ -8,14 +8,8 @@ from tvm import relax
 from tvm.ir import IRModule
 from tvm.relax import op as R
 
-from harness.support.relax.dataflow import (
-    Binding,
-    Emitter,
-    Expr,
-    eliminate_dead_code,
-    rewrite_blocks,
-    shape_of,
-)
+from harness.support.relax.dataflow import Binding, Emitter, eliminate_dead_code, rewrite_blocks
+from harness.support.relax.exprs import Expr, shape_of
 from harness.transforms.layout import Layout
 from harness.transforms.matching import Match
 from harness.transforms.operators import sliced_ranges, static_op
@@ -68,9 +62,9 @@ def _is_concat(expr: Expr) -> bool:
 
 @dataclass
 class Placement:
-    """Where each layer's result lies, and each concatenation that layers feed.
+    """The place of each fused op's result, and of each concatenation that they feed.
 
-    `echoes` are further stores of a result, which write its upsampled form as they go.
+    `replicas` are replicated stores, which write a result's nearest upsampling along with it.
     """
 
     places: dict[Expr, Place] = field(default_factory=dict)

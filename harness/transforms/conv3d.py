@@ -4,7 +4,8 @@ import functools
 
 from tvm.relax import op as R
 
-from harness.support.relax.dataflow import Emitter, Expr, ints, is_constant, shape_of
+from harness.support.relax.dataflow import Emitter
+from harness.support.relax.exprs import Expr, ints, is_constant, shape_of
 
 
 def by_planes(emitter: Emitter, call: Expr) -> Expr | None:

@@ -11,7 +11,8 @@ from tvm.ir import IRModule
 from tvm.relax import op as R
 
 from harness.ops.window import Window
-from harness.support.relax.dataflow import Emitter, Expr, ints, rewrite_blocks, shape_of
+from harness.support.relax.dataflow import Emitter, rewrite_blocks
+from harness.support.relax.exprs import Expr, ints, shape_of
 from harness.transforms.operators import replacing, window_of
 
 

@@ -1,8 +1,8 @@
-"""Memory for a GPU call whose independent branches run side by side.
+"""Memory planning for a CUDA graph whose independent launches run side by side.
 
-TVM's planner reuses a buffer as soon as program order allows, which chains every kernel to the one
-before it. Here a step takes a buffer over only if it waits for all of that buffer's users anyway.
-Each step also tells the runtime which steps it waits for: the edges of the CUDA graph.
+TVM's planner reuses a buffer as soon as program order allows, which makes each kernel depend on the
+one before it. Here a launch reuses a buffer only if it already depends on all of that buffer's
+users. Each launch also tells the runtime its predecessors: the edges of the graph.
 """
 
 from dataclasses import dataclass, field
@@ -12,25 +12,15 @@ from tvm.ir import IRModule
 
 from harness.artifact.manifest import DEPENDS_ON
 from harness.ops.dtypes import byte_size
-from harness.support.relax.dataflow import (
-    Emitter,
-    Expr,
-    all_bindings,
-    has_static_shape,
-    ints,
-    leaves,
-    op_name,
-    sequence,
-    tensor_types,
-    with_body,
-)
+from harness.support.relax.dataflow import Emitter, all_bindings, sequence, with_body
+from harness.support.relax.exprs import Expr, has_static_shape, ints, leaves, op_name, tensor_types
 
 _LAUNCHES = ("relax.call_tir", "relax.call_tir_inplace", "relax.call_dps_packed")
 
 
 @dataclass(eq=False)
 class _Buffer:
-    """`users` has a bit for each step that touches it."""
+    """`users` is a bit mask of the launches that read or write it."""
 
     size: int
     users: int = 0
@@ -40,7 +30,7 @@ class _Buffer:
 
 @dataclass
 class _Launch:
-    """`ancestors` has a bit for each step that ends before this one starts."""
+    """`ancestors` is a bit mask of the launches that end before this one starts."""
 
     predecessors: list[int]
     ancestors: int
@@ -103,7 +93,7 @@ def _in_place(call: Expr) -> list[int]:
 
 
 def _transitively_reduced(sources: set[int], launches: list[_Launch]) -> list[int]:
-    """Without those that another of them already waits for."""
+    """Drop each dependency that is an ancestor of another."""
     implied = 0
     for source in sources:
         implied |= launches[source].ancestors

@@ -10,7 +10,7 @@ from typing import Any
 from tvm import te, tirx
 
 from harness.ops.elementwise import BY_NAME, Elementwise, evaluate
-from harness.support.relax.dataflow import Expr, array_of, dtype_of, is_constant, shape_of
+from harness.support.relax.exprs import Expr, array_of, dtype_of, is_constant, shape_of
 from harness.transforms.arithmetic import is_float, maximum, minimum, opaque, softplus, wrapping
 
 _WRAPPING = {

@@ -1,4 +1,4 @@
-"""Replacing groups of bindings with calls of a target's kernels."""
+"""Replacing fused ops with calls of a target's kernels."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,17 +9,8 @@ from tvm.ir import IRModule
 
 from harness.ops.elementwise import BY_NAME, Elementwise, evaluate
 from harness.ops.registry import lookup
-from harness.support.relax.dataflow import (
-    Binding,
-    Emitter,
-    Expr,
-    array_of,
-    dtype_of,
-    eliminate_dead_code,
-    is_constant,
-    op_name,
-    rewrite_blocks,
-)
+from harness.support.relax.dataflow import Binding, Emitter, eliminate_dead_code, rewrite_blocks
+from harness.support.relax.exprs import Expr, array_of, dtype_of, is_constant, op_name
 from harness.support.relax.origins import numbers_in, tag
 from harness.transforms.anchors import anchor_of, domain_of
 from harness.transforms.concats import Place, Placement, place_results, rejoin_slices
@@ -31,14 +22,14 @@ from harness.transforms.views import Fit, as_matrix, find_view
 
 
 def fuse_ops(module: IRModule, make_kernel: KernelMaker, find_groups: GroupFinder) -> IRModule:
-    """A kernel is asked for all the layers of a team at once."""
+    """`make_kernel` gets all the fused ops of one fusion group."""
 
     def rewrite(bindings: list[Binding], read_later: set[Expr], emitter: Emitter) -> None:
         readers = readers_in(bindings, read_later)
         matches = find_matches(bindings, readers)
         groups = find_groups(matches, readers)
         order = {binding.var: index for index, binding in enumerate(bindings)}
-        # A team runs where the earliest of its results is defined, ahead of all their readers.
+        # A group runs where its first result is defined, ahead of all readers of its results.
         by_result = {min((g.result for g in t.kept), key=order.__getitem__): t for t in groups}
         absorbed = {binding.var for match in matches for binding in match.bindings}
         block = _Block(emitter, make_kernel, place_results(bindings, matches))
@@ -78,7 +69,7 @@ class _Block:
         self._define(binding.var)
 
     def view(self, x: Expr, fit: Fit, cast_from: str | None = None) -> View:
-        """A view of a shared buffer names its owner, so that a kernel takes the buffer once."""
+        """Views of one shared buffer all name its owner, so a kernel gets that buffer once."""
         self.definitions.update((b.var, b.value) for b in self.emitter.bindings[self.recorded :])
         self.recorded = len(self.emitter.bindings)
         found = find_view(x, self.definitions, fit, cast_from)

@@ -1,7 +1,8 @@
-"""What a target's own kernels compute.
+"""The fused-operator IR, which the CPU and CUDA kernels compute.
 
-A layer is a core, which gives a matrix of rows by channels; then steps on each element of it; then
-a store. Operands are views, so slices, transposes and concatenations around a layer cost nothing.
+A fused op is an anchor op, which gives a matrix of rows by channels; an epilogue of elementwise
+ops; and a store. Operands are strided views, so slices, transposes and concatenations around it
+cost nothing.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from harness.ops.window import Window
-from harness.support.relax.dataflow import Expr, array_of, dtype_of
+from harness.support.relax.exprs import Expr, array_of, dtype_of
 from harness.transforms.layout import Layout
 
 # A view's channels are evenly spaced within each aligned group of this many.
@@ -64,7 +65,7 @@ class Pool:
 
 @dataclass(frozen=True)
 class Matmul:
-    """[batch, rows, depth] by [batch, depth, channels], both evenly strided but for the batch."""
+    """[batch, rows, K] by [batch, K, channels]. Only the batch may be unevenly strided."""
 
     a: View
     b: View
@@ -90,14 +91,14 @@ Anchor = Convolution | Pool | Matmul | Copy | Normalise
 
 @dataclass(frozen=True)
 class Earlier:
-    """The result of the core (0), or of the n-th step."""
+    """The result of the anchor (0), or of the n-th epilogue op."""
 
     index: int
 
 
 @dataclass(frozen=True)
 class EpilogueOp:
-    """A Relax operator without its prefixes, computed in float32. Views are [rows, channels]."""
+    """A primitive of ops/elementwise.py, computed in float32. Views are [rows, channels]."""
 
     op: str
     operands: tuple[Earlier | View | float, ...]
@@ -117,7 +118,7 @@ class FusedOp:
 
     @property
     def epilogue_views(self) -> list[View]:
-        return [x for step in self.epilogue for x in step.operands if isinstance(x, View)]
+        return [x for op in self.epilogue for x in op.operands if isinstance(x, View)]
 
 
 @dataclass(frozen=True)
@@ -130,5 +131,5 @@ class Kernel:
     written: list[Expr]
 
 
-# Several layers are a team: see merging.py.
+# Several fused ops are a fusion group: see groups.py.
 KernelMaker = Callable[[Sequence[FusedOp]], Kernel]

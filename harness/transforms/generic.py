@@ -1,4 +1,4 @@
-"""Kernels for whatever no layer took: TVM's own definitions, fused by TVM's own passes."""
+"""Generic kernels, for all but the fused ops: TVM's definitions, fused by TVM's passes."""
 
 import math
 import re
@@ -14,15 +14,17 @@ from tvm.relax import op as R
 from harness.support.relax.dataflow import (
     Binding,
     Emitter,
-    Expr,
     all_bindings,
+    eliminate_dead_code,
+    rewrite_blocks,
+)
+from harness.support.relax.exprs import (
+    Expr,
     constant,
     dtype_of,
-    eliminate_dead_code,
     ints,
     leaves,
     op_name,
-    rewrite_blocks,
     shape_of,
     substituted,
     with_arguments,
@@ -62,7 +64,7 @@ def fuse_generic(module: IRModule, on_gpu: bool) -> IRModule:
     ours |= {"relax.take": _take, "relax.flip": _flip}
     ours |= dict.fromkeys(("relax.max", "relax.min"), partial(_extreme, on_gpu=on_gpu))
     ours |= elementwise_kernels(on_gpu)
-    for step in (
+    for transform in (
         relax.transform.LegalizeOps(ours),
         relax.transform.AnnotateTIROpPattern(),
         _fuse_keeping_origins,
@@ -70,7 +72,7 @@ def fuse_generic(module: IRModule, on_gpu: bool) -> IRModule:
         _reshapes_as_views,
         relax.transform.DeadCodeElimination(),
     ):
-        module = step(module)
+        module = transform(module)
     return module
 
 
@@ -99,7 +101,7 @@ def _fuse_keeping_origins(module: IRModule) -> IRModule:
 
 
 def _reshapes_as_views(module: IRModule) -> IRModule:
-    """A reshape that fused with nothing needs no kernel. TVM's own pass trips on ours."""
+    """A reshape that fused with nothing needs no kernel. TVM's pass for this fails on ours."""
 
     def rewrite(bindings: list[Binding], read_later: set[Expr], emitter: Emitter) -> None:
         for binding in emitter.each(bindings):

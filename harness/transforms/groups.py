@@ -1,10 +1,11 @@
-"""Layers that can share a launch: siblings on one input, chains of the same pool, and attention."""
+"""Fusion groups: fused ops that share a launch. They are attention, horizontal fusions of
+convolutions or matmuls on one input, and chains of equal max pools."""
 
 import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
-from harness.support.relax.dataflow import ints, is_constant, leaves, shape_of
+from harness.support.relax.exprs import ints, is_constant, leaves, shape_of
 from harness.transforms.matching import Match, Readers
 from harness.transforms.operators import static_op, window_of
 
@@ -15,7 +16,7 @@ _LEAST_QUERIES = 16
 
 @dataclass(frozen=True)
 class FusionGroup:
-    """Only the results of the groups that are `kept` are stored."""
+    """`kept` are the matches whose results are stored."""
 
     matches: list[Match]
     kept: list[Match]
@@ -28,7 +29,7 @@ def attention_chains(matches: Sequence[Match], readers: Readers) -> list[FusionG
     free, groups = {match.result: match for match in matches}, []
 
     def feeding(match: Match, op: str) -> Match | None:
-        """The group that only this one's core reads, if its rows stay as they were computed."""
+        """The match that feeds only this one's anchor, if its rows are not permuted on the way."""
         x, *others = match.bindings[0].value.args
         source = free.get(x)
         if source is None or len(readers[x]) > 1 or any(x.same_as(other) for other in others):
@@ -55,7 +56,7 @@ def _is_matmul_by_head(match: Match) -> bool:
 
 
 def horizontal_groups(matches: Sequence[Match], readers: Readers) -> list[FusionGroup]:
-    """These can run as soon as their first member's input exists."""
+    """A group needs only its first member's input, so it can run where that member would."""
     groups: list[list[Match]] = []
     open_groups: dict[Hashable, list[Match]] = {}
     for match in matches:

@@ -1,4 +1,4 @@
-"""Choosing the bindings that each layer takes over."""
+"""Matching the bindings that make up each fused op."""
 
 import heapq
 from collections import defaultdict
@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from harness.ops.dtypes import FLOATS
 from harness.ops.registry import Trait, has
-from harness.support.relax.dataflow import Binding, Expr, dtype_of, leaves, op_name, shape_of
+from harness.support.relax.dataflow import Binding
+from harness.support.relax.exprs import Expr, dtype_of, leaves, op_name, shape_of
 from harness.transforms.anchors import domain_of, is_anchor
 from harness.transforms.layout import Layout
 from harness.transforms.operators import static_op
@@ -19,9 +20,9 @@ Readers = dict[Expr, set[int]]
 
 @dataclass(frozen=True)
 class Match:
-    """A core's binding and those that follow it. Only the last is read by any other binding.
+    """An anchor's binding and its epilogue's. Only the last has readers outside the match.
 
-    `moves` gives, for each variable, the reshapes and transposes between the core and it.
+    `moves` gives, for each variable, the reshapes and transposes between the anchor and it.
     """
 
     bindings: list[Binding]
@@ -32,13 +33,13 @@ class Match:
         return self.bindings[-1].var
 
     def matrix(self, layout: Layout, at: Expr) -> Layout | None:
-        """A layout that broadcasts to the variable `at`, in the core's rows and channels."""
+        """`layout`, broadcast to the variable `at`, as the anchor's [rows, channels]."""
         domain = domain_of(self.bindings[0].var)
         return as_matrix(layout.broadcast(shape_of(at)), self.moves[at], domain)
 
 
 def readers_in(bindings: Sequence[Binding], read_later: Collection[Expr]) -> Readers:
-    """What follows the block counts as one more binding."""
+    """Reads after the block count as those of one more binding."""
     readers: Readers = defaultdict(set)
     for index, binding in enumerate(bindings):
         for leaf in leaves(binding.value):
@@ -50,7 +51,7 @@ def readers_in(bindings: Sequence[Binding], read_later: Collection[Expr]) -> Rea
 
 def find_matches(bindings: Sequence[Binding], readers: Readers) -> list[Match]:
     matches, taken = [], {len(bindings)}
-    # Where two layers meet, the later takes the sum, and the earlier need not wait for it.
+    # Backwards, so that a residual add joins the later of its two anchors.
     for index, binding in reversed(list(enumerate(bindings))):
         if is_anchor(binding.value):
             members, moves = _grow(index, bindings, readers, taken)
@@ -62,7 +63,7 @@ def find_matches(bindings: Sequence[Binding], readers: Readers) -> list[Match]:
 def _grow(
     start: int, bindings: Sequence[Binding], readers: Readers, taken: set[int]
 ) -> tuple[list[int], dict[Expr, tuple[Expr, ...]]]:
-    """Add readers in order while they fit, and go back to the last point with one open end."""
+    """Add readers in order while they fit. Keep the longest prefix with one live output."""
     match = Match([bindings[start]], {bindings[start].var: ()})
     members, closed = [start], 1
     waiting = sorted(readers[bindings[start].var])

@@ -10,12 +10,8 @@ from tvm import relax
 from tvm.ir import IRModule
 
 from harness.artifact.manifest import SYNCHRONISE
-from harness.support.relax.dataflow import (
-    Expr,
-    map_branches,
-    op_name,
-    sequence,
-)
+from harness.support.relax.dataflow import map_branches, sequence
+from harness.support.relax.exprs import Expr, op_name
 from harness.transforms.dependencies import is_straight, plan_dependencies
 
 
@@ -26,7 +22,7 @@ def plan_memory(module: IRModule, on_gpu: bool) -> IRModule:
         passes.StaticPlanBlockMemory(),
         passes.LowerAllocTensor(),
     )
-    for step in (
+    for transform in (
         passes.ToNonDataflow(),
         passes.RemovePurityChecking(),
         *([plan_dependencies] if on_gpu and is_straight(module) else in_program_order),
@@ -36,7 +32,7 @@ def plan_memory(module: IRModule, on_gpu: bool) -> IRModule:
         passes.VMShapeLower(),
         passes.AttachGlobalSymbol(),
     ):
-        module = step(module)
+        module = transform(module)
     return module
 
 

@@ -6,18 +6,8 @@ from tvm.ir import IRModule
 from tvm.relax import op as R
 from tvm.relax.dpl import is_const, is_op, wildcard
 
-from harness.support.relax.dataflow import (
-    Binding,
-    Emitter,
-    Expr,
-    array_of,
-    constant,
-    dtype_of,
-    eliminate_dead_code,
-    ints,
-    rewrite_blocks,
-    shape_of,
-)
+from harness.support.relax.dataflow import Binding, Emitter, eliminate_dead_code, rewrite_blocks
+from harness.support.relax.exprs import Expr, array_of, constant, dtype_of, ints, shape_of
 from harness.transforms.operators import static_op
 
 _X, _EPSILON = wildcard(), is_const()
@@ -53,7 +43,7 @@ def _is_over_rows(match: dict[object, Expr]) -> bool:
 
 
 def decomposed_norm(emitter: Emitter, call: Expr) -> Expr:
-    """In two passes: the mean of squares less the squared mean loses its digits to an offset."""
+    """In two passes, since E[x^2] - E[x]^2 loses its digits when the mean is large."""
     (x, scale, shift), attrs = call.args, call.attrs
     axes = list(ints(attrs.axes))
     if call.op.name == "relax.nn.instance_norm":

@@ -6,16 +6,8 @@ from typing import Any
 from tvm import relax, tirx
 
 from harness.ops.window import Window
-from harness.support.relax.dataflow import (
-    Binding,
-    Emitter,
-    Expr,
-    ints,
-    leaves,
-    op_name,
-    shape_of,
-    tensor_types,
-)
+from harness.support.relax.dataflow import Binding, Emitter
+from harness.support.relax.exprs import Expr, ints, leaves, op_name, shape_of, tensor_types
 
 
 def static_op(expr: Expr) -> str | None:
@@ -36,10 +28,10 @@ def _is_static_and_not_empty(ty: Any) -> bool:
 
 def sliced_ranges(call: Expr) -> dict[int, range] | None:
     """The positions that a strided_slice keeps, by axis."""
-    x, *settings = call.args
-    if not all(isinstance(item, tirx.IntImm) for setting in settings for item in setting.fields):
+    x, *attributes = call.args
+    if not all(isinstance(item, tirx.IntImm) for setting in attributes for item in setting.fields):
         return None
-    shape, (axes, *bounds) = shape_of(x), map(ints, settings)
+    shape, (axes, *bounds) = shape_of(x), map(ints, attributes)
     return {
         axis % len(shape): range(shape[axis])[slice(*bound)]
         for axis, *bound in zip(axes, *bounds, strict=True)

@@ -21,15 +21,15 @@ _FUNCTIONS = frozenset(
 
 
 def generate_code(
-    module: IRModule, target: Any, *last_steps: Callable[[IRModule], IRModule]
+    module: IRModule, target: Any, *last_passes: Callable[[IRModule], IRModule]
 ) -> Any:
-    """An executable for the Relax machine. `last_steps` see the kernels as plain loops."""
+    """An executable for the Relax machine. `last_passes` see the kernels as plain loops."""
     on_gpu = target.kind.name == "cuda"
-    steps = [*_to_loops(), _widen_functions, *(_for_gpu() if on_gpu else ()), *_to_calls()]
+    transforms = [*_to_loops(), _widen_functions, *(_for_gpu() if on_gpu else ()), *_to_calls()]
 
     def lower(kernels: IRModule) -> IRModule:
-        for step in (*steps, *last_steps):
-            kernels = step(kernels)
+        for transform in (*transforms, *last_passes):
+            kernels = transform(kernels)
         return kernels
 
     def finalize(passes: Callable[[], Any]) -> Callable[[], Callable[[IRModule], IRModule]]:

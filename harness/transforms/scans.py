@@ -8,7 +8,8 @@ from typing import Any
 from tvm import relax, te, tirx
 from tvm.script.ir_builder import tirx as T
 
-from harness.support.relax.dataflow import Emitter, Expr, dtype_of, ints, shape_of, tensor_types
+from harness.support.relax.dataflow import Emitter
+from harness.support.relax.exprs import Expr, dtype_of, ints, shape_of, tensor_types
 from harness.transforms.tir import KernelWriter, when
 
 _BLOCK = 128

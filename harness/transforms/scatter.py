@@ -10,7 +10,8 @@ from typing import Any
 from tvm import relax, tirx
 from tvm.script.ir_builder import tirx as T
 
-from harness.support.relax.dataflow import Emitter, Expr, shape_of
+from harness.support.relax.dataflow import Emitter
+from harness.support.relax.exprs import Expr, shape_of
 from harness.transforms.arithmetic import maximum, minimum
 from harness.transforms.layout import Layout
 from harness.transforms.scans import call_kernel, each_line

@@ -1,4 +1,4 @@
-"""The steps of scheduling a generic kernel that are the same on every target."""
+"""The scheduling of generic kernels that is the same on every target."""
 
 import math
 from collections import Counter
@@ -10,15 +10,8 @@ import tvm_ffi
 from tvm import relax, s_tir, tirx
 from tvm.ir import IRModule, TensorLoad
 
-from harness.support.relax.dataflow import (
-    Binding,
-    Emitter,
-    Expr,
-    eliminate_dead_code,
-    op_name,
-    rewrite_blocks,
-    tensor_types,
-)
+from harness.support.relax.dataflow import Binding, Emitter, eliminate_dead_code, rewrite_blocks
+from harness.support.relax.exprs import Expr, op_name, tensor_types
 from harness.transforms.tir import SCHEDULED
 
 _MOST_COPIED_OPERATORS = 24

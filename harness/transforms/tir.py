@@ -8,7 +8,7 @@ from typing import Any
 from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
 
-from harness.support.relax.dataflow import Expr, dtype_of, shape_of
+from harness.support.relax.exprs import Expr, dtype_of, shape_of
 from harness.transforms.fused_op import FusedOp, Kernel
 
 SCHEDULED = "tirx.is_scheduled"

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from tvm import relax
 
 from harness.ops.registry import Trait, has
-from harness.support.relax.dataflow import Expr, dtype_of, op_name, shape_of
+from harness.support.relax.exprs import Expr, dtype_of, op_name, shape_of
 from harness.transforms.fused_op import CHANNEL_GROUP, View
 from harness.transforms.layout import Layout
 from harness.transforms.operators import inverse, permutation, sliced_ranges, static_op
@@ -14,9 +14,9 @@ Fit = Callable[[Layout], Layout | None]
 
 
 def find_view(x: Expr, definitions: dict[Expr, Expr], fit: Fit, cast_from: str | None) -> View:
-    """The view of `x` that reaches furthest back and that `fit` can shape; at worst `x` itself.
+    """A view of the earliest tensor behind `x` whose layout `fit` accepts; at worst of `x` itself.
 
-    It also reaches through a cast from the type `cast_from`.
+    It also looks through a cast from the type `cast_from`.
     """
     path: list[Expr] = []
     views = []
@@ -68,15 +68,15 @@ def repeats_of(call: Expr) -> list[int] | None:
     if static_op(call) != "image.resize2d":
         return None
     attrs = call.attrs
-    settings = attrs.method, attrs.coordinate_transformation_mode, attrs.rounding_method
-    if settings != ("nearest_neighbor", "asymmetric", "floor"):
+    attributes = attrs.method, attrs.coordinate_transformation_mode, attrs.rounding_method
+    if attributes != ("nearest_neighbor", "asymmetric", "floor"):
         return None
     ratios = list(map(divmod, shape_of(call), shape_of(call.args[0])))
     return None if any(rest for _, rest in ratios) else [times for times, _ in ratios]
 
 
 def as_matrix(layout: Layout, moves: Sequence[Expr], domain: tuple[int, int]) -> Layout | None:
-    """Undo reshapes and transposes, to see a tensor in the rows and channels of a layer's core."""
+    """Undo reshapes and transposes, to index a tensor by an anchor's rows and channels."""
     undone: Layout | None = layout
     for move in reversed(moves):
         if undone and static_op(move) == "reshape":

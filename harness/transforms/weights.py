@@ -9,7 +9,7 @@ from tvm import relax
 from tvm.ir import GenericConst, IRModule
 
 from harness.artifact.manifest import WEIGHTS, Weight
-from harness.support.relax.dataflow import Expr, array_of, is_constant
+from harness.support.relax.exprs import Expr, array_of, is_constant
 
 # Below this, a constant costs less in the library than as an argument of each call.
 _SMALLEST_BYTES = 4096

@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 from harness.frontend import source
-from harness.ops.graph import spec_of
+from harness.ops.nodes import spec_of
 from tests.support import check_build, save
 
 CASES = sorted(path.stem for path in Path(__file__).parent.glob("*.onnxtxt"))

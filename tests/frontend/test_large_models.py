@@ -8,9 +8,10 @@ import harness
 from harness import InputError
 from harness.frontend import storage
 from harness.frontend.importer import import_model
-from harness.ops.graph import constant_of
+from harness.ops.nodes import constant_of
 from harness.support.options import ModelOptions
-from harness.support.relax.dataflow import all_bindings, array_of, is_constant, leaves
+from harness.support.relax.dataflow import all_bindings
+from harness.support.relax.exprs import array_of, is_constant, leaves
 from harness.tools.simplify import simplify
 from models.network import Network
 from tests.support import assert_close, check_build, expected, prepared

@@ -7,7 +7,7 @@ from harness import InputError
 from harness.frontend import ort
 from harness.frontend.passes.break_cycles import break_cycles
 from harness.frontend.prepare import count_operators
-from harness.ops.graph import constant_of, static_shape
+from harness.ops.nodes import constant_of, static_shape
 from tests.support import assert_close, expected, parse, prepared, save
 
 DYNAMIC = "g (float[N,3,H,W] images) => (float[N,3,H,W] y) { y = Relu(images) }"

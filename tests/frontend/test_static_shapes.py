@@ -7,7 +7,7 @@ import pytest
 from harness import InputError
 from harness.frontend import ort
 from harness.frontend.analysis.host import host_reasons
-from harness.ops.graph import spec_of
+from harness.ops.nodes import spec_of
 from harness.ops.registry import lookup
 from tests.support import assert_close, check_build, expected, prepared, random_feeds, save
 

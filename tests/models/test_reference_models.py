@@ -5,7 +5,7 @@ import onnx_ir as ir
 import pytest
 
 import harness
-from harness.ops.graph import operands
+from harness.ops.nodes import operands
 from harness.support.options import ModelOptions
 from harness.tools.profile.run import profile
 from models.yolo11 import yolo11n_seg

@@ -1,4 +1,4 @@
-"""A product, a softmax and a product, on a block of queries whose scores never leave the cache."""
+"""Matmul, softmax and matmul, on a block of queries whose scores never leave the cache."""
 
 import itertools
 import math
@@ -56,8 +56,8 @@ def attention_kernel(fused_ops: Sequence[FusedOp], cpu: Cpu) -> Kernel:
             for plan, view, buffer in zip(plans, (keys, values), packed, strict=True):
                 _pack(writer, plan, view, head, buffer)
 
-        def held(fused: FusedOp, buffer: Any) -> View:
-            """The layer's whole result, placed so that the block's rows fall in the buffer."""
+        def in_scratch(fused: FusedOp, buffer: Any) -> View:
+            """The op's whole result, offset so that this block's rows fall in `buffer`."""
             writer.stand_in(base := fused.results[0].base, buffer)
             axes = (Run(heads * rows, pitch),), (Run(length, 1),)
             return View(base, Layout(axes, T.bind(-(head * rows + top) * pitch)))
@@ -67,7 +67,7 @@ def attention_kernel(fused_ops: Sequence[FusedOp], cpu: Cpu) -> Kernel:
                 block = Block(head, panel, top, plan.height, top + height)
                 Task(plan, fused, writer, (a, None, b), sums, block).write(cpu)
 
-        raw, normalised = held(scoring, scores), held(softmax, weights)
+        raw, normalised = in_scratch(scoring, scores), in_scratch(softmax, weights)
         multiply(plans[0], replace(scoring, results=(raw,)), queries, packed[0])
         with loop(0, height) as row:
             fused = FusedOp(Normalise(raw, None), softmax.epilogue, (normalised,))
@@ -80,7 +80,7 @@ def attention_kernel(fused_ops: Sequence[FusedOp], cpu: Cpu) -> Kernel:
 
 
 def _pack(writer: KernelWriter, plan: Plan, b: View, head: Any, packed: Any) -> None:
-    """As weights are, in `tile.packed`."""
+    """In the layout of `tile.packed`."""
     vectors = plan.vectors
     with loop(0, plan.k_size) as k, loop(0, vectors.count) as vector:
         value = vectors.read(writer, b, head, k, vectors.start(vector))

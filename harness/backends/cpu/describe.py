@@ -8,7 +8,8 @@ from typing import Any
 from tvm.ir import IRModule
 
 from harness.frontend.importer import Origin
-from harness.support.relax.dataflow import all_bindings, is_kernel_call
+from harness.support.relax.dataflow import all_bindings
+from harness.support.relax.exprs import is_kernel_call
 from harness.support.relax.origins import numbers_in
 from harness.transforms.fused_op import Convolution, FusedOp, Matmul
 
@@ -37,9 +38,9 @@ def describe_kernels(module: IRModule, numbered: Sequence[Origin]) -> dict[str, 
             entry["nodes"].append(numbered[number].node)
             claims[number][kernel.name_hint] += int(module[kernel].attrs.get(_MACS, 1))
     for number, shares in claims.items():
-        flops, products = numbered[number].flops, shares.total()
+        flops, macs = numbered[number].flops, shares.total()
         for name, share in shares.items():
-            part = flops * share // products
+            part = flops * share // macs
             described[name]["flops"] += part
-            flops, products = flops - part, products - share
+            flops, macs = flops - part, macs - share
     return described

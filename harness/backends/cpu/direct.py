@@ -14,7 +14,7 @@ from harness.backends.cpu.scratch import local
 from harness.backends.cpu.target import Cpu
 from harness.backends.cpu.tile import Sums, packed, tiles_for
 from harness.backends.cpu.vectors import Vectors
-from harness.support.relax.dataflow import constant
+from harness.support.relax.exprs import constant
 from harness.transforms.fused_op import Convolution, FusedOp, Kernel
 from harness.transforms.tir import KernelWriter, loop, when
 

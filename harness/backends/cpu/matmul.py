@@ -1,8 +1,7 @@
-"""Matrix products, and convolutions as products of their windows.
+"""Matmuls, and convolutions as matmuls over copied windows (im2col).
 
-A task is a block of rows by a panel of columns. The block's operand stays in the second level of
-the cache for every panel, and a chunk of the panel's depth in the first for every tile. Whatever
-comes next is fetched meanwhile.
+A task is a block of rows by a panel of columns. The block's operand stays in L2 for every panel,
+and a chunk of the panel's K stays in L1 for every tile. The next chunk is prefetched meanwhile.
 """
 
 import math
@@ -18,7 +17,7 @@ from harness.backends.cpu.scratch import is_stale, scratch, with_scratch
 from harness.backends.cpu.target import Cpu
 from harness.backends.cpu.tile import Sums, Tile, packed, prefetch, tiles_for
 from harness.backends.cpu.vectors import Vectors
-from harness.support.relax.dataflow import constant, is_constant
+from harness.support.relax.exprs import constant, is_constant
 from harness.transforms.fused_op import Convolution, FusedOp, Kernel, Matmul, View
 from harness.transforms.tir import KernelWriter, loop, when
 
@@ -33,7 +32,7 @@ def pitch_for(floats: int) -> int:
 
 @dataclass(frozen=True)
 class Plan:
-    """Each of `batch` products has `rows`. A last tile steps back to end with them."""
+    """`batch` matmuls of `rows` each. The last tile overlaps the one before it."""
 
     batch: int
     rows: int
@@ -90,7 +89,7 @@ class Plan:
 
 @dataclass(frozen=True)
 class Block:
-    """A task's part of the result: `tiles` from the row `top`, which step back from `bottom`."""
+    """A task's part of the result: `tiles` from the row `top`, none of which passes `bottom`."""
 
     batch: Any
     panel: Any
@@ -102,7 +101,7 @@ class Block:
 def plan_matmul(
     cpu: Cpu, sizes: tuple[int, ...], stride: int, block_rows: int | None = None
 ) -> Plan:
-    """`sizes` are the batch, rows, depth and columns. Rows on the left lie `stride` apart."""
+    """`sizes` are the batch, rows, K and columns. The left operand's rows lie `stride` apart."""
     batch, rows, k_size, columns = sizes
     vectors = Vectors.covering(columns, cpu.lanes)
     tiles = tiles_for(cpu, block_rows or rows, vectors.count)

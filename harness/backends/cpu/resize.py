@@ -14,7 +14,8 @@ from harness.backends.cpu.scratch import local, scratch, with_scratch
 from harness.backends.cpu.target import Cpu
 from harness.backends.cpu.vectors import Vectors
 from harness.ops.resampling import Axis, Rule
-from harness.support.relax.dataflow import Binding, Emitter, Expr, constant, leaves, shape_of
+from harness.support.relax.dataflow import Binding, Emitter
+from harness.support.relax.exprs import Expr, constant, leaves, shape_of
 from harness.transforms.anchors import FEW_CHANNELS, is_anchor
 from harness.transforms.operators import static_op
 from harness.transforms.tir import KernelWriter, loop, when

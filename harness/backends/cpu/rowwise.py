@@ -1,4 +1,4 @@
-"""Cutting an image's rows into runs of pixels, with no padded copy and no product with a zero."""
+"""Cutting an image's rows into runs of pixels, so that padding is neither copied nor read."""
 
 import itertools
 import math
@@ -20,8 +20,8 @@ def each_kind_of_run(window: Window, width: int, pixels: int, index: Any) -> Ite
     count = math.ceil(window.output_size[1] / pixels)
 
     def taps_inside(run: int) -> list[range]:
-        steps = range(window.output_size[1])[run * pixels :][:pixels]
-        sources = ([window.position(1, s, tap) for s in steps] for tap in range(window.kernel[1]))
+        outputs = range(window.output_size[1])[run * pixels :][:pixels]
+        sources = ([window.position(1, s, tap) for s in outputs] for tap in range(window.kernel[1]))
         return [range(bisect_left(found, 0), bisect_left(found, width)) for found in sources]
 
     for taps, runs in itertools.groupby(range(count), taps_inside):

@@ -23,7 +23,7 @@ def scratch(floats: int, start: int = 0) -> Any:
 
 
 def is_stale(key: Any) -> Any:
-    """Whether this thread's last task of this loop had another key, or there was none.
+    """Whether this thread's scratch memory was filled for another key, or for none.
 
     The loop must have several tasks, or TVM removes it.
     """

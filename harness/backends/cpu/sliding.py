@@ -10,7 +10,7 @@ from harness.backends.cpu.scratch import local
 from harness.backends.cpu.target import Cpu
 from harness.backends.cpu.vectors import Vectors
 from harness.ops.window import Window
-from harness.support.relax.dataflow import constant
+from harness.support.relax.exprs import constant
 from harness.transforms.fused_op import Convolution, Copy, FusedOp, Kernel, Pool
 from harness.transforms.tir import KernelWriter, loop
 
@@ -28,8 +28,8 @@ def copy_kernel(fused: FusedOp, cpu: Cpu) -> Kernel:
     return writer.kernel()
 
 
-def _taps_inside(window: Window, axis: int, step: Any, size: int) -> tuple[Any, Any]:
-    origin, dilation = window.position(axis, step, 0), window.dilations[axis]
+def _taps_inside(window: Window, axis: int, output: Any, size: int) -> tuple[Any, Any]:
+    origin, dilation = window.position(axis, output, 0), window.dilations[axis]
     first = T.max((dilation - 1 - origin) // dilation, 0)
     stop = T.min((size + dilation - 1 - origin) // dilation, window.kernel[axis])
     return T.bind(first), T.bind(T.max(first, stop))

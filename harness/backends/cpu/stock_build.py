@@ -9,7 +9,7 @@ from tvm import relax
 from tvm.ir import GenericConst, IRModule
 
 from harness.backends.cpu.target import baseline_cpu
-from harness.support.relax.dataflow import Expr, array_of, is_constant
+from harness.support.relax.exprs import Expr, array_of, is_constant
 
 
 def run_plainly(module: IRModule, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:

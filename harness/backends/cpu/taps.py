@@ -1,4 +1,4 @@
-"""Convolutions whose windows are mostly padding, as a product for each tap of the kernel.
+"""Convolutions whose windows are mostly padding, as a matmul for each tap of the kernel.
 
 Wide dilations and the smallest images give them. A tap multiplies only the pixels that it reaches.
 """
@@ -9,14 +9,8 @@ import math
 
 from tvm.relax import op as R
 
-from harness.support.relax.dataflow import (
-    Emitter,
-    Expr,
-    array_of,
-    constant,
-    is_constant,
-    shape_of,
-)
+from harness.support.relax.dataflow import Emitter
+from harness.support.relax.exprs import Expr, array_of, constant, is_constant, shape_of
 from harness.transforms.operators import window_of
 
 _MOST_USEFUL, _MOST_TAPS, _LEAST_CHANNELS = 0.62, 9, 64

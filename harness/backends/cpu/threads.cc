@@ -2,7 +2,7 @@
 // evenly however fast each core is, and spins long after a call has returned.
 //
 // The caller works too. Each thread starts on its own run of a loop's chunks, so that it finds its
-// rows of the last layer in its cache, and then takes what the others have left.
+// rows of the last kernel in its cache, and then takes what the others have left.
 #include <linux/futex.h>
 #include <pthread.h>
 #include <sched.h>

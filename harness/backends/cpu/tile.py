@@ -1,4 +1,4 @@
-"""The innermost work of every product: rows by vectors of sums, which stay in registers."""
+"""The microkernel of every matmul: a tile of accumulators that stay in registers."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -25,7 +25,7 @@ class Tile:
 
     @property
     def cycles(self) -> float:
-        """For one step of the depth: two FMAs and two loads a cycle, and four of latency."""
+        """For each K: two FMAs and two loads a cycle, and four cycles of latency."""
         products, loads = self.rows * self.vectors, self.rows + self.vectors
         return max(products, 1.2 * loads, 9) / 2 + (self.rows + 2 * self.vectors) / 16
 
@@ -44,8 +44,8 @@ def imbalance(tasks: int) -> float:
 
 
 def packed(weights: np.ndarray, vectors: Vectors, groups: int = 1) -> np.ndarray:
-    """[depth, columns] as each vector of columns from top to bottom. Every tile can read that, so
-    the specialisations of an artifact share it."""
+    """Pack [K, columns] into panels one vector wide. Every tile size can read that, so the
+    specialisations of an artifact share it."""
     starts = [vectors.start(n) for n in range(vectors.count)]
     first = np.add.outer(np.arange(groups) * vectors.channels, starts)
     return weights[:, np.add.outer(first.ravel(), np.arange(vectors.lanes))].transpose(1, 0, 2)
@@ -72,7 +72,7 @@ class Sums:
 
     @contextmanager
     def each_k(self, length: Any, multiple_of: int) -> Iterator[Any]:
-        """The loop over the depth. A small tile is unrolled, or counting would show."""
+        """The loop over K. It is unrolled for a small tile, where its overhead would show."""
         is_small = self._tile.rows * self._tile.vectors <= _SMALL_TILE
         unit = math.gcd(4, multiple_of) if is_small else 1
         with loop(0, length // unit) as outer, T.unroll(0, unit) as inner:

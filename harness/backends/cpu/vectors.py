@@ -1,4 +1,4 @@
-"""Channels as vectors: covering an axis with them, and a layer's steps and store."""
+"""Vectors along the channels, and a fused op's epilogue and store on them."""
 
 import math
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from harness.transforms.tir import KernelWriter
 
 @dataclass(frozen=True)
 class Vectors:
-    """The last vector steps back to end with the axis, so there is no remainder to mask."""
+    """The last vector overlaps the one before it, so there is no remainder to mask."""
 
     channels: int
     lanes: int
@@ -57,25 +57,25 @@ class Vectors:
     def finish(
         self, writer: KernelWriter, fused: FusedOp, value: Any, row: Any, channel: Any
     ) -> None:
-        """Apply the layer's steps to a vector of its core's result, and store it."""
+        """Apply the epilogue to a vector of the anchor's result, and store it."""
         self.store(writer, fused, self.epilogue(writer, fused, value, row, channel), row, channel)
 
     def epilogue(
         self, writer: KernelWriter, fused: FusedOp, value: Any, row: Any, channel: Any
     ) -> Any:
         values = [T.bind(value)]
-        for step in fused.epilogue:
+        for op in fused.epilogue:
             operands = [
                 values[x.index]
                 if isinstance(x, Earlier)
                 else T.bind(self.read(writer, x, row, channel))
                 if isinstance(x, View)
                 else x
-                for x in step.operands
+                for x in op.operands
             ]
-            result = self._apply(step.op, operands)
+            result = self._apply(op.op, operands)
             # TVM's analyser fails on a named vector of booleans.
-            values.append(result if step.op in ("less", "greater") else T.bind(result))
+            values.append(result if op.op in ("less", "greater") else T.bind(result))
         return values[-1]
 
     def store(

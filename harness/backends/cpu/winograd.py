@@ -17,7 +17,7 @@ from harness.backends.cpu.scratch import is_stale, local, scratch, with_scratch
 from harness.backends.cpu.target import Cpu
 from harness.backends.cpu.tile import Sums, Tile, imbalance, packed, prefetch, tiles_for
 from harness.backends.cpu.vectors import Vectors
-from harness.support.relax.dataflow import constant
+from harness.support.relax.exprs import constant
 from harness.transforms.fused_op import Convolution, FusedOp, Kernel
 from harness.transforms.tir import KernelWriter, loop, when
 

@@ -18,7 +18,8 @@ from harness.backends.cuda.overlap import starting_early, with_waits
 from harness.backends.protocol import Backend, Destination, Job
 from harness.support.machine import find_gpu
 from harness.support.options import compute_capability
-from harness.support.relax.dataflow import all_bindings, is_kernel_call
+from harness.support.relax.dataflow import all_bindings
+from harness.support.relax.exprs import is_kernel_call
 from harness.support.relax.private import cuda_source
 from harness.support.toolchain import cxx, nvrtc_version
 

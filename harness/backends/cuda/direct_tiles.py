@@ -31,7 +31,7 @@ WEIGHTS = {
     "own_results": 15.0,
     "own_sharing": 100.0,
 }
-# A warp's fragments down and across; then a block's warps down, across and along the depth.
+# A warp's fragments down and across; then a block's warps down, across and along K.
 _FRAGMENTS = [(m, n) for m in (1, 2, 4) for n in (2, 4, 6, 8, 10) if m * n <= 32]
 _WARPS = [w for w in itertools.product((1, 2, 4, 5, 8), (1, 2, 4), (1, 2, 4)) if math.prod(w) <= 10]
 _K_SIZES, _MOST_WASTE = (16, 32, 64, 96, 128, 192, 256, 384, 512), 1.35

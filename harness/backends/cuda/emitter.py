@@ -1,4 +1,4 @@
-"""Layers as the template arguments of kernels/*.cuh."""
+"""Fused ops as the template arguments of kernels/*.cuh."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,7 +7,7 @@ import numpy as np
 
 from harness.ops.dtypes import DTYPES, byte_size
 from harness.ops.window import Window
-from harness.support.relax.dataflow import Expr, is_constant
+from harness.support.relax.exprs import Expr, is_constant
 from harness.transforms.fused_op import Earlier, EpilogueOp, FusedOp, View
 from harness.transforms.layout import Axis
 
@@ -46,8 +46,8 @@ def _axis(axis: Axis) -> str:
 
 
 def _bias(fused: FusedOp) -> View | None:
-    """A constant for each channel, where adding it is all that is done with the core's result."""
-    uses = [step for step in fused.epilogue for x in step.operands if x == Earlier(0)]
+    """The per-channel constant that the epilogue adds first, if nothing else reads the anchor."""
+    uses = [op for op in fused.epilogue for x in op.operands if x == Earlier(0)]
     if len(uses) != 1 or uses[0] is not fused.epilogue[0] or uses[0].op != "add":
         return None
     (other,) = (x for x in uses[0].operands if x != Earlier(0))
@@ -72,7 +72,7 @@ class TemplateEmitter:
         return template("Output", fused.shape[1], stores, *map(self._epilogue_op, fused.epilogue))
 
     def started_output(self, fused: FusedOp) -> str:
-        """For a kernel whose sums can start from the bias, which then costs nothing."""
+        """For a kernel that starts its accumulators from the bias, which then costs nothing."""
         bias = _bias(fused)
         if bias is None:
             return template("Started", number(0), self.output(fused))
@@ -80,13 +80,15 @@ class TemplateEmitter:
         def moved(x: Earlier | View | float) -> Earlier | View | float:
             return Earlier(x.index - 1) if isinstance(x, Earlier) else x
 
-        steps = tuple(
-            EpilogueOp(step.op, tuple(map(moved, step.operands))) for step in fused.epilogue[1:]
+        epilogue = tuple(
+            EpilogueOp(op.op, tuple(map(moved, op.operands))) for op in fused.epilogue[1:]
         )
-        return template("Started", self._operand(bias), self.output(replace(fused, epilogue=steps)))
+        return template(
+            "Started", self._operand(bias), self.output(replace(fused, epilogue=epilogue))
+        )
 
-    def _epilogue_op(self, step: EpilogueOp) -> str:
-        return template("EpilogueOp", f"harness::op::{step.op}", *map(self._operand, step.operands))
+    def _epilogue_op(self, op: EpilogueOp) -> str:
+        return template("EpilogueOp", f"harness::op::{op.op}", *map(self._operand, op.operands))
 
     def _operand(self, operand: Earlier | View | float) -> str:
         if isinstance(operand, Earlier):

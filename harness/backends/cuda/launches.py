@@ -1,4 +1,4 @@
-"""Which kernel computes a layer, and with what grid."""
+"""Which kernel computes a fusion group, and with what grid."""
 
 import math
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from harness.backends.cuda.gpus import typical_gpu
 from harness.backends.cuda.problem import Problem, Tile
 from harness.ops.dtypes import DTYPES, byte_size
 from harness.ops.window import Window
-from harness.support.relax.dataflow import constant, is_constant
+from harness.support.relax.exprs import constant, is_constant
 from harness.transforms.fused_op import (
     Anchor,
     Convolution,
@@ -42,7 +42,7 @@ class Launch:
 
 
 def problem_of(fused_ops: Sequence[FusedOp], capability: int) -> Problem | None:
-    """None for layers that are no matrix product."""
+    """None unless the anchor is a matmul or a convolution that is not depthwise."""
     problem = _sizes(fused_ops)
     if problem and problem.dtype == "float16" and (image := _as_image(fused_ops[0].anchor)):
         direct = replace(problem, window=image[1])
@@ -52,7 +52,10 @@ def problem_of(fused_ops: Sequence[FusedOp], capability: int) -> Problem | None:
 
 
 def _as_image(anchor: Anchor) -> tuple[View, Window] | None:
-    """What constant weights slide over. With no window to speak of, that is one long row."""
+    """The input as an NHWC image, with its window, if the weights are constants.
+
+    A matmul or a 1x1 convolution becomes an image of one row.
+    """
     if isinstance(anchor, Convolution):
         x, window = anchor.x, anchor.window
         if (window.kernel, window.strides, window.output_size) != ((1, 1), (1, 1), x.shape[1:3]):
@@ -159,7 +162,7 @@ def _direct_launches(
 
 
 def plain_launch(fused_ops: Sequence[FusedOp]) -> Launch:
-    """For everything but products."""
+    """For pools, copies, norms and depthwise convolutions."""
     fused, (rows, channels) = fused_ops[0], fused_ops[0].shape
     anchor = fused.anchor
     assert not isinstance(anchor, Matmul)

@@ -23,7 +23,7 @@ from harness.transforms.groups import horizontal_groups
 from harness.transforms.schedule import Nest, schedule_kernels
 
 _BLOCK, _WARP = 256, 32
-# With this many results there are threads enough for each to reduce on its own.
+# From this many results on, a thread for each fills the GPU.
 _FILLS_A_GPU = 16384
 
 
@@ -33,7 +33,7 @@ def cuda_target(capability: int) -> Any:
 
 
 class CudaLowering:
-    """`teams` are the layers of each launch of our own kernels, once `lower` has run."""
+    """After `lower`, `groups` has the fused ops of each launch of our own kernels."""
 
     def __init__(self, capability: int) -> None:
         self._capability = capability

@@ -1,4 +1,4 @@
-"""A matrix product's sizes, and the tile that divides it among blocks and warps."""
+"""A matmul's sizes, and the tile that divides it among blocks and warps."""
 
 import math
 from dataclasses import dataclass
@@ -8,10 +8,7 @@ from harness.ops.window import Window
 
 @dataclass(frozen=True)
 class Problem:
-    """`slices` products of [rows, depth] by [depth, columns]; `taps` is a convolution's kernel.
-
-    It has a `window` where its weights are FP16 constants, which kernels/direct.cuh can take.
-    """
+    """`slices` matmuls of [rows, K] by [K, columns]"""
 
     dtype: str
     slices: int

@@ -1,4 +1,4 @@
-"""The tiles that a matrix product can use, ranked by a model of the GPU.
+"""The tiles that a matmul can use, ranked by a model of the GPU.
 
 The model's cycles only order candidates. They are never reported as a time.
 """

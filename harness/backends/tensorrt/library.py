@@ -42,10 +42,6 @@ class TensorRt:
     def is_rtx(self) -> bool:
         return self.flavour == RTX
 
-    @property
-    def can_build(self) -> bool:
-        return self.is_rtx or find_gpu() is not None
-
     def lists(self, capability: int) -> bool:
         """Whether this flavour names the GPU among those that it supports."""
         return not self.is_rtx or hasattr(self.api.ComputeCapability, f"SM{capability}")

@@ -161,7 +161,7 @@ def fault(result: "debug.Diagnosis") -> None:
     if result.flag:
         say(f"Add this to `compile`, which makes the model match:\n  {result.flag}")
     elif result.stage == "fp16":
-        say("No short list of nodes mends it. Use --precision fp32.")
+        say("No short list of nodes fixes it. Use --precision fp32.")
 
 
 def diagnosis(result: "Diagnosis") -> None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from harness.ops.checks import Check
-from harness.ops.graph import attribute, is_integer, operand, static_shape
+from harness.ops.nodes import attribute, is_integer, operand, static_shape
 from harness.ops.registry import lookup, op_of
 from harness.support.options import Shape
 

@@ -2,12 +2,13 @@
 
 import onnx_ir as ir
 
-from harness.ops.graph import inner_nodes, is_used, operands, reads, static_shape
+from harness.ops.graph import inner_nodes, reads
+from harness.ops.nodes import is_used, operands, static_shape
 from harness.ops.registry import Trait, has
 
 
 def host_reasons(graph: ir.Graph) -> dict[ir.Node, str]:
-    """Whatever follows a host node is one too, so the library stays one static call."""
+    """A node behind a host node runs there too, so that the library stays one static call."""
     reasons: dict[ir.Node, str] = {}
     for node in graph:
         own = next(filter(None, map(_own_reason, (node, *inner_nodes(node)))), None)

@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from harness.frontend.analysis.checks import checked_operand, required_check
-from harness.ops.graph import attribute, constant_of, operands
+from harness.ops.nodes import attribute, constant_of, operands
 from harness.ops.registry import Trait, has, lookup, op_of
 
 

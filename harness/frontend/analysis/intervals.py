@@ -7,7 +7,8 @@ import operator
 import onnx_ir as ir
 
 from harness.ops.checks import Check
-from harness.ops.graph import all_nodes, attribute, constant_of, operand, operands, static_shape
+from harness.ops.graph import all_nodes
+from harness.ops.nodes import attribute, constant_of, operand, operands, static_shape
 from harness.ops.registry import Trait, has, op_of
 
 Interval = tuple[int, int]

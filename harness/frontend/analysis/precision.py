@@ -6,16 +6,8 @@ from functools import partial
 
 import onnx_ir as ir
 
-from harness.ops.graph import (
-    constant_of,
-    consumers,
-    is_constant,
-    operand,
-    operands,
-    producers,
-    reachable,
-    static_shape,
-)
+from harness.ops.graph import consumers, producers, reachable
+from harness.ops.nodes import constant_of, is_constant, operand, operands, static_shape
 from harness.ops.registry import Trait, has, op_of
 
 _ROUNDINGS = frozenset({"Floor", "Ceil", "Round"})
@@ -57,9 +49,9 @@ def _moves_fp32_only(node: ir.Node, sensitive: set[ir.Node]) -> bool:
     if not _is_move(node) or is_constant(node.inputs[0]):
         return False
 
-    def ends(step: Callable[[ir.Node], list[ir.Node]]) -> Iterable[ir.Node]:
-        path = {node} | reachable([node], step, _is_move)
-        return (end for move in path for end in step(move) if end not in path)
+    def ends(neighbour: Callable[[ir.Node], list[ir.Node]]) -> Iterable[ir.Node]:
+        path = {node} | reachable([node], neighbour, _is_move)
+        return (end for move in path for end in neighbour(move) if end not in path)
 
     def is_fp32(end: ir.Node) -> bool:
         return end in sensitive or not has(end, Trait.FP16_SAFE)
@@ -68,12 +60,12 @@ def _moves_fp32_only(node: ir.Node, sensitive: set[ir.Node]) -> bool:
 
 
 def _is_expectation(node: ir.Node) -> bool:
-    """A fixed weighting of a softmax into one number: a reduction written as a layer."""
+    """A softmax weighted into one number, as in YOLO's DFL: a reduction written as a Conv."""
     weight = constant_of(operand(node, 1)) if has(node, Trait.MATMUL) else None
     if weight is None or weight.squeeze().ndim > 1:
         return False
     path = {node} | reachable([node], producers, _is_move)
-    return any(has(source, Trait.SOFTMAX) for step in path for source in producers(step))
+    return any(has(source, Trait.SOFTMAX) for neighbour in path for source in producers(neighbour))
 
 
 def _decomposed_norms(nodes: list[ir.Node]) -> set[ir.Node]:
@@ -117,11 +109,13 @@ def _decisions(nodes: list[ir.Node], layers: set[ir.Node]) -> set[ir.Node]:
             continue
         # A norm ends the walk, which would otherwise follow a transformer's residual stream.
         path |= reachable(
-            path, producers, lambda step: step not in layers and not has(step, Trait.NORMALISES)
+            path,
+            producers,
+            lambda neighbour: neighbour not in layers and not has(neighbour, Trait.NORMALISES),
         )
         found |= path
         if has(node, Trait.RANKS):
-            found |= {gate for step in path for gate in producers(step) if gate in layers}
+            found |= {gate for neighbour in path for gate in producers(neighbour) if gate in layers}
     return found
 
 

@@ -1,20 +1,12 @@
-"""Which quantisation steps TensorRT takes, and how coarse a quantised model's outputs are."""
+"""Which Q/DQ nodes TensorRT takes, and how coarse a quantised model's outputs are."""
 
 from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
 
-from harness.ops.graph import (
-    attribute,
-    constant_of,
-    inner_nodes,
-    is_constant,
-    is_integer,
-    operand,
-    operands,
-    reads,
-)
+from harness.ops.graph import inner_nodes, reads
+from harness.ops.nodes import attribute, constant_of, is_constant, is_integer, operand, operands
 from harness.ops.registry import Trait, has, op_of
 
 QUANTISE, DEQUANTISE = "QuantizeLinear", "DequantizeLinear"

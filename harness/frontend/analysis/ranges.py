@@ -7,7 +7,8 @@ import onnx_ir as ir
 
 from harness.errors import InputError
 from harness.frontend import ort
-from harness.ops.graph import Editor, constant_of
+from harness.ops.graph import Editor
+from harness.ops.nodes import constant_of
 from harness.support.options import Feeds
 
 

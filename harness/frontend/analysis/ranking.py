@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from harness.ops.graph import attribute, constant_of, inner_nodes, operand
+from harness.ops.graph import inner_nodes
+from harness.ops.nodes import attribute, constant_of, operand
 from harness.ops.registry import op_of
 
 

@@ -2,16 +2,8 @@
 
 import onnx_ir as ir
 
-from harness.ops.graph import (
-    all_nodes,
-    attribute,
-    constant_of,
-    consumers,
-    inner_nodes,
-    operands,
-    producers,
-    reachable,
-)
+from harness.ops.graph import all_nodes, consumers, inner_nodes, producers, reachable
+from harness.ops.nodes import attribute, constant_of, operands
 from harness.ops.registry import Trait, has, op_of
 from harness.support.diagnostics import FrozenRouter
 

@@ -14,7 +14,8 @@ from harness.frontend.analysis.checks import required_check
 from harness.frontend.analysis.integers import IntegerUse, integer_use
 from harness.frontend.guards import is_guard
 from harness.ops.checks import Check
-from harness.ops.graph import reads, static_shape
+from harness.ops.graph import reads
+from harness.ops.nodes import static_shape
 from harness.ops.registry import Trait, has
 from harness.support.options import Feeds, Shape, format_shape
 
@@ -202,7 +203,7 @@ def _mask(shape: Shape, seed: int) -> np.ndarray:
 
 
 def checked_samples(model: ir.Model, samples: list[Feeds]) -> list[Feeds]:
-    """The user's samples, reduced to the model's inputs and held to their shapes and types."""
+    """The user's samples, reduced to the model's inputs, with their shapes and types checked."""
     for sample in samples:
         for value in model.graph.inputs:
             assert value.dtype is not None

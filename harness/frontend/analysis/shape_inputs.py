@@ -1,18 +1,11 @@
-"""The inputs of a model that decide a shape or an attribute, rather than being computed on."""
+"""Shape-determining inputs: those whose values decide a shape or an attribute."""
 
 import numpy as np
 import onnx_ir as ir
 
 from harness.frontend.ort import evaluate_node
-from harness.ops.graph import (
-    all_nodes,
-    is_constant,
-    is_used,
-    operand,
-    operands,
-    static_shape,
-    subgraphs,
-)
+from harness.ops.graph import all_nodes, subgraphs
+from harness.ops.nodes import is_constant, is_used, operand, operands, static_shape
 from harness.ops.registry import Trait, has, lookup, op_of
 
 

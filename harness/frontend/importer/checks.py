@@ -8,15 +8,8 @@ import numpy as np
 from tvm.relax import op as R
 
 from harness.ops.checks import Check
-from harness.support.relax.dataflow import (
-    Emitter,
-    Expr,
-    array_of,
-    constant,
-    dtype_of,
-    is_constant,
-    shape_of,
-)
+from harness.support.relax.dataflow import Emitter
+from harness.support.relax.exprs import Expr, array_of, constant, dtype_of, is_constant, shape_of
 
 _LONGEST_ROW = 1 << 14  # A longer reduction is made in two, so that threads can share it.
 

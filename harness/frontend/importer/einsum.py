@@ -1,4 +1,4 @@
-"""Einsum as transposes and matrix products, which every target has fast kernels for."""
+"""Einsum as transposes and matmuls, which every target has fast kernels for."""
 
 import math
 from collections.abc import Collection
@@ -10,7 +10,7 @@ from tvm.relax import op as R
 from harness.frontend.importer.node import Node, converts
 from harness.frontend.importer.norms import widened
 from harness.ops.einsum import einsum_labels
-from harness.support.relax.dataflow import Expr, constant, dtype_of, shape_of
+from harness.support.relax.exprs import Expr, constant, dtype_of, shape_of
 
 
 class _Term(NamedTuple):

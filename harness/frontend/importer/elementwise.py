@@ -14,7 +14,7 @@ from harness.frontend.importer.node import Node, converts
 from harness.ops.dtypes import byte_size
 from harness.ops.elementwise import Elementwise, evaluate
 from harness.ops.registry import Trait, lookup, names_with
-from harness.support.relax.dataflow import Expr
+from harness.support.relax.exprs import Expr
 
 
 @converts(*names_with(Trait.ELEMENTWISE))  # Some have a converter of their own below.

@@ -5,7 +5,7 @@ from tvm.relax import op as R
 
 from harness.frontend.importer.node import Node, converts
 from harness.ops.window import Window
-from harness.support.relax.dataflow import Expr, constant
+from harness.support.relax.exprs import Expr, constant
 
 
 def _indices(node: Node, sizes: int | tuple[int, ...]) -> Expr:

@@ -1,4 +1,4 @@
-"""Convolutions, pooling and matrix products. One spatial axis is imported as two."""
+"""Convolutions, pooling and matmuls. One spatial axis is imported as two."""
 
 import functools
 from dataclasses import astuple, replace
@@ -10,7 +10,7 @@ from harness.frontend.importer.node import Node, converts
 from harness.frontend.importer.norms import place_of_extreme
 from harness.ops.window import Window
 from harness.support.options import Shape
-from harness.support.relax.dataflow import Expr, constant, shape_of
+from harness.support.relax.exprs import Expr, constant, shape_of
 
 
 def _spatial(shape: Shape) -> list[int]:
@@ -50,9 +50,14 @@ def _lifted_convolution(node: Node, x: Expr, weights: Expr) -> Expr:
     x, weights = node.emit(x), node.emit(weights)
     window = _window(node, shape_of(weights)[2:])
     operator = R.nn.conv2d if len(window.kernel) == 2 else R.nn.conv3d
-    settings = window.strides, window.before + window.after, window.dilations, node.attr("group", 1)
+    attributes = (
+        window.strides,
+        window.before + window.after,
+        window.dilations,
+        node.attr("group", 1),
+    )
     lifted = (node.reshape(t, (*shape_of(t)[:2], *_spatial(shape_of(t)))) for t in (x, weights))
-    return operator(*lifted, *settings)
+    return operator(*lifted, *attributes)
 
 
 @converts("Conv")
@@ -102,7 +107,7 @@ def max_pool(node: Node) -> list[Expr]:
 
 
 def _places_of_maxima(node: Node, window: Window) -> Expr:
-    """A tap in the padding repeats the first one that is not, and so never wins."""
+    """MaxPool's indices. A tap in the padding repeats the first real one, so it never wins."""
     (batch, channels, *_), sizes = node.shape(), _spatial(node.shape())
     at = window.positions().transpose(1, 2, 0)
     is_inside = np.asarray(((at >= 0) & (at < sizes)).all(-1))
@@ -131,7 +136,7 @@ def average_pool(node: Node) -> Expr:
     for axis, size in enumerate(_spatial(node.shape())):
         taps = window.position(axis, *np.ogrid[: window.output_size[axis], : window.kernel[axis]])
         if count_padding and window.dilations[axis] > 1 and taps.max() >= size + window.after[axis]:
-            node.refuse("ONNX does not settle whether its dilated taps beyond the padding count.")
+            node.refuse("ONNX does not say whether its dilated taps beyond the padding count.")
         low, high = (
             (-window.before[axis], size + window.after[axis]) if count_padding else (0, size)
         )

@@ -8,7 +8,7 @@ from tvm.relax import op as R
 from harness.frontend.importer.node import Node, converts
 from harness.host.movement import pad_widths
 from harness.ops.dtypes import FLOATS
-from harness.support.relax.dataflow import Expr, constant
+from harness.support.relax.exprs import Expr, constant
 
 
 @converts("Reshape", "Flatten", "Squeeze", "Unsqueeze")

@@ -7,10 +7,11 @@ import numpy as np
 import onnx_ir as ir
 
 from harness.errors import UnsupportedError
-from harness.ops.graph import attribute, constant_of, is_used, operand, static_shape
+from harness.ops.nodes import attribute, constant_of, is_used, operand, static_shape
 from harness.ops.registry import op_of
 from harness.support.options import Shape
-from harness.support.relax.dataflow import Emitter, Expr, constant
+from harness.support.relax.dataflow import Emitter
+from harness.support.relax.exprs import Expr, constant
 
 
 class Node(Emitter):
@@ -48,7 +49,7 @@ class Node(Emitter):
         return constant_of(operand(self.source, index))
 
     def attr_or_input(self, name: str, index: int, default: Any = None) -> Any:
-        """A setting that is an attribute in old opsets and an input in new ones."""
+        """A value that is an attribute in old opsets and an input in new ones."""
         if not self.has(index):
             return self.attr(name, default)
         data = self.array(index)

@@ -6,7 +6,7 @@ import numpy as np
 from tvm.relax import op as R
 
 from harness.frontend.importer.node import Node, converts
-from harness.support.relax.dataflow import Expr, constant, dtype_of, shape_of
+from harness.support.relax.exprs import Expr, constant, dtype_of, shape_of
 
 
 def widened(node: Node, x: Expr) -> Expr:

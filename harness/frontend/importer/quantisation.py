@@ -1,4 +1,4 @@
-"""Quantisation steps, as the arithmetic that defines them. Those that TensorRT takes stay whole."""
+"""Quantised operators, as the arithmetic that defines them. Symmetric Q/DQ stay whole."""
 
 import functools
 import math
@@ -10,9 +10,9 @@ from tvm.relax import op as R
 from harness.frontend.analysis.quantisation import is_symmetric
 from harness.frontend.importer.layers import convolved
 from harness.frontend.importer.node import Node, converts
-from harness.support.relax.dataflow import Expr, array_of, constant, is_constant, shape_of
+from harness.support.relax.exprs import Expr, array_of, constant, is_constant, shape_of
 
-# The largest byte less a zero point, and the end of float32's unbroken run of integers.
+# The largest magnitude of a byte minus its zero point; the largest exact float32 integer.
 _WIDEST, _LARGEST_EXACT = 255, 2**24
 
 
@@ -81,7 +81,7 @@ def _spread(node: Node, index: int, dtype: str, like: int, axis: int) -> Expr:
 
 
 def _exact_spans(weights: Expr, k_axis: int, others: tuple[int, ...]) -> list[tuple[int, int]]:
-    """Stretches of the axis `depth` over which, with the `others`, float32 sums cannot round."""
+    """Split K so that partial sums stay below 2^24. `others` are the further summed axes."""
     shape = shape_of(weights)
     sizes = np.abs(array_of(weights)) if is_constant(weights) else np.broadcast_to(_WIDEST, shape)
     terms, length = np.moveaxis(sizes.sum(others, float, keepdims=True), k_axis, 0), shape[k_axis]

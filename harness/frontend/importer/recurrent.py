@@ -6,7 +6,7 @@ import numpy as np
 from tvm.relax import op as R
 
 from harness.frontend.importer.node import Node, converts
-from harness.support.relax.dataflow import Expr, constant
+from harness.support.relax.exprs import Expr, constant
 
 MOST_STEPS = 1024
 _DEFAULTS = {"RNN": ["Tanh"], "GRU": ["Sigmoid", "Tanh"], "LSTM": ["Sigmoid", "Tanh", "Tanh"]}

@@ -5,7 +5,7 @@ from tvm.relax import op as R
 
 from harness.frontend.importer.node import Node, converts
 from harness.frontend.importer.norms import place_of_extreme, widened
-from harness.support.relax.dataflow import Expr, dtype_of
+from harness.support.relax.exprs import Expr, dtype_of
 
 _PLAIN = {"Sum": R.sum, "Mean": R.mean, "Max": R.max, "Min": R.min, "Prod": R.prod}
 _COMPOSED = ("L1", "L2", "SumSquare", "LogSum", "LogSumExp")

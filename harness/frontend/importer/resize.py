@@ -14,7 +14,7 @@ from harness.frontend.importer.node import Node, converts
 from harness.ops.dtypes import FLOATS
 from harness.ops.resampling import Axis, Rule
 from harness.ops.shapes import resize_scales
-from harness.support.relax.dataflow import Expr, constant, dtype_of
+from harness.support.relax.exprs import Expr, constant, dtype_of
 
 
 @converts("Resize", "Upsample")

@@ -1,4 +1,4 @@
-"""Windows that no convolution takes, as gathers: folded back into an image, or deformed."""
+"""Col2Im and DeformConv, as gathers."""
 
 import functools
 import itertools
@@ -11,7 +11,7 @@ from tvm.relax import op as R
 from harness.frontend.importer.node import Node, converts
 from harness.frontend.importer.norms import widened
 from harness.ops.window import Window
-from harness.support.relax.dataflow import Expr, constant, dtype_of
+from harness.support.relax.exprs import Expr, constant, dtype_of
 
 
 @converts("Col2Im")

@@ -1,10 +1,10 @@
-"""Fourier transforms, as products with their matrices."""
+"""Fourier transforms, as matmuls."""
 
 import numpy as np
 from tvm.relax import op as R
 
 from harness.frontend.importer.node import Node, converts
-from harness.support.relax.dataflow import Expr, constant, shape_of
+from harness.support.relax.exprs import Expr, constant, shape_of
 
 _LARGEST_MATRIX = 1 << 24
 

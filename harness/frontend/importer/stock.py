@@ -3,7 +3,7 @@
 import onnx_ir as ir
 
 from harness.frontend.importer.node import Node, converts
-from harness.support.relax.dataflow import Expr
+from harness.support.relax.exprs import Expr
 from harness.support.relax.private import collecting_bindings, convert_onnx_node
 
 

@@ -15,25 +15,11 @@ from harness.frontend.importer import checks
 from harness.frontend.importer.node import CONVERTERS, Node, numpy_type
 from harness.ops.cost import flops
 from harness.ops.dtypes import DTYPES
-from harness.ops.graph import (
-    constant_of,
-    inner_nodes,
-    is_used,
-    operands,
-    opset,
-    origin_of,
-    static_shape,
-)
+from harness.ops.graph import inner_nodes, opset
+from harness.ops.nodes import constant_of, is_used, operands, origin_of, static_shape
 from harness.support.options import format_shape
-from harness.support.relax.dataflow import (
-    Binding,
-    Emitter,
-    Expr,
-    constant,
-    dtype_of,
-    sequence,
-    shape_of,
-)
+from harness.support.relax.dataflow import Binding, Emitter, sequence
+from harness.support.relax.exprs import Expr, constant, dtype_of, shape_of
 from harness.support.relax.origins import tag
 
 _MOST_ELEMENTS = 2**31 - 1  # Kernels index with int32.

@@ -7,7 +7,8 @@ with two groups that need each other. A Slice for each part computes the same an
 import numpy as np
 import onnx_ir as ir
 
-from harness.ops.graph import Editor, all_nodes, attribute, is_used, operands, opset, origin_of
+from harness.ops.graph import Editor, all_nodes, opset
+from harness.ops.nodes import attribute, is_used, operands, origin_of
 from harness.ops.registry import op_of
 
 _FIRST_OPSET_WITH_SLICE_INPUTS = 10

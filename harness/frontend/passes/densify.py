@@ -14,16 +14,8 @@ from harness.frontend import ort
 from harness.frontend.passes.fold_constants import fold_constants
 from harness.frontend.passes.mask_operands import OperandMasks
 from harness.ops.cost import flops
-from harness.ops.graph import (
-    Editor,
-    attribute,
-    constant_of,
-    consumers,
-    inner_nodes,
-    operands,
-    reachable,
-    static_shape,
-)
+from harness.ops.graph import Editor, consumers, inner_nodes, reachable
+from harness.ops.nodes import attribute, constant_of, operands, static_shape
 from harness.ops.registry import op_of
 from harness.support.diagnostics import Diagnostics
 from harness.support.options import Feeds

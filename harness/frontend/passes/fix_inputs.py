@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from harness.errors import InputError
-from harness.ops.graph import static_shape
+from harness.ops.nodes import static_shape
 from harness.support.diagnostics import Diagnostics
 from harness.support.options import Shape, format_shape, require_choice
 

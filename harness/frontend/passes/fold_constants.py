@@ -24,16 +24,14 @@ from harness.frontend.passes.legalise_types import legalise_types
 from harness.host.elementwise import truncated_quotient
 from harness.ops.decompositions import decompose
 from harness.ops.dtypes import byte_size
-from harness.ops.graph import (
-    Editor,
+from harness.ops.graph import Editor, opset, subgraphs
+from harness.ops.nodes import (
     attribute,
     constant_of,
     is_constant,
     numeric_type,
     operands,
-    opset,
     static_shape,
-    subgraphs,
 )
 from harness.ops.registry import Trait, has, op_of
 from harness.ops.shapes import infer_outputs

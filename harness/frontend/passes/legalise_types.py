@@ -1,14 +1,15 @@
-"""Repairs of nodes whose operands break ONNX's rules, as some exporters write them.
+"""Legalising nodes whose operands break ONNX's rules, as some exporters write them.
 
-Postcondition: a Range has three scalars of one type, and no float64 constant meets a narrower
-float in one operation. They run inside the folding sweep, because only then are the types known,
-and so that a float64 chain is narrowed once, at its end.
+Postcondition: a Range has three scalars of one type, and no float64 constant meets a narrower float
+in one operation. This runs inside the folding sweep, since only then are the types known, and so
+that a float64 chain is narrowed once, at its end.
 """
 
 import numpy as np
 import onnx_ir as ir
 
-from harness.ops.graph import Editor, constant_of, is_constant, operand, operands
+from harness.ops.graph import Editor
+from harness.ops.nodes import constant_of, is_constant, operand, operands
 from harness.ops.registry import Trait, has, op_of
 from harness.support.diagnostics import Diagnostics
 

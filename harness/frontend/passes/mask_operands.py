@@ -10,7 +10,8 @@ import onnx_ir as ir
 
 from harness.frontend.analysis.checks import checked_operand, required_check
 from harness.frontend.analysis.intervals import Intervals
-from harness.ops.graph import Editor, static_shape
+from harness.ops.graph import Editor
+from harness.ops.nodes import static_shape
 from harness.ops.registry import op_of
 
 

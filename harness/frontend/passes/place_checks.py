@@ -18,7 +18,8 @@ from harness.frontend.analysis.host import host_reasons
 from harness.frontend.analysis.intervals import Intervals, contains, type_range
 from harness.frontend.guards import is_guard
 from harness.ops.checks import Check
-from harness.ops.graph import constant_of, is_integer, is_used, operands, static_shape, subgraphs
+from harness.ops.graph import subgraphs
+from harness.ops.nodes import constant_of, is_integer, is_used, operands, static_shape
 from harness.ops.registry import Trait, has, op_of
 
 # A larger input is checked in the library, which has threads or a GPU for it.

@@ -1,7 +1,7 @@
-"""Postcondition: only quantisation steps that the target runs as such are left in pairs.
+"""Postcondition: only the Q/DQ pairs that the target runs in INT8 are left.
 
-The others keep their rounding, in float arithmetic: on constants it is done now, and a
-QuantizeLinear with its DequantizeLinear becomes a division, a rounding, a clip and a product.
+The others keep their rounding, in float arithmetic. On constants it is done now. Elsewhere a pair
+becomes a division, a rounding, a clip and a multiplication.
 """
 
 import numpy as np
@@ -10,15 +10,13 @@ from onnx_ir.passes import common
 
 from harness.frontend.analysis.quantisation import DEQUANTISE, QUANTISE, is_asymmetric, is_symmetric
 from harness.frontend.ort import evaluate_node
-from harness.ops.graph import (
-    Editor,
-    all_nodes,
+from harness.ops.graph import Editor, all_nodes, opset
+from harness.ops.nodes import (
     attribute,
     constant_of,
     is_constant,
     operand,
     operands,
-    opset,
     origin_of,
     static_shape,
 )
@@ -32,19 +30,19 @@ _QUANTISER_OPTIONS = (
 
 
 def lower_quantisation(model: ir.Model, runs_int8: bool, diagnostics: Diagnostics) -> None:
-    steps = [node for node in all_nodes(model) if op_of(node) in (QUANTISE, DEQUANTISE)]
-    if not steps:
+    nodes = [node for node in all_nodes(model) if op_of(node) in (QUANTISE, DEQUANTISE)]
+    if not nodes:
         return
-    if runs_int8 and (asymmetric := list(filter(is_asymmetric, steps))):
+    if runs_int8 and (asymmetric := list(filter(is_asymmetric, nodes))):
         diagnostics.found(
             "asymmetric_quantisation",
             asymmetric[0].name,
-            f"{len(asymmetric)} quantisation steps have a zero point or an unsigned type, which "
+            f"{len(asymmetric)} Q/DQ nodes have a zero point or an unsigned type, which "
             "TensorRT refuses. They are computed in float: right, but with none of INT8's speed. "
             f"Quantise again with onnxruntime's quantize_static(..., {_QUANTISER_OPTIONS}).",
         )
     editor = Editor(model)
-    for node in steps:
+    for node in nodes:
         if runs_int8 and is_symmetric(node):
             continue
         if all(map(is_constant, operands(node))):

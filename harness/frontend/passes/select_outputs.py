@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from harness.ops.graph import is_used
+from harness.ops.nodes import is_used
 from harness.support.diagnostics import Diagnostics
 from harness.support.options import require_choice
 

@@ -11,15 +11,8 @@ from harness.errors import UnsupportedError
 from harness.frontend.analysis.host import host_reasons
 from harness.frontend.guards import is_guard
 from harness.host import OPERATORS, Program
-from harness.ops.graph import (
-    attribute,
-    constant_of,
-    inner_nodes,
-    is_used,
-    opset,
-    reads,
-    static_shape,
-)
+from harness.ops.graph import inner_nodes, opset, reads
+from harness.ops.nodes import attribute, constant_of, is_used, static_shape
 from harness.ops.registry import op_of
 
 # What the host's version of an operator does not do: an attribute, and the values that it takes.
@@ -84,17 +77,17 @@ class _Writer:
     def _node(self, node: ir.Node) -> dict[str, Any]:
         if obstacle := self._obstacle(node):
             raise UnsupportedError(str(node.name), op_of(node), obstacle)
-        settings = {name: self._attribute(node, given) for name, given in node.attributes.items()}
+        attributes = {name: self._attribute(node, given) for name, given in node.attributes.items()}
         if op_of(node) == "Cast":
-            settings["dtype"] = ir.DataType(settings["to"]).numpy().name
+            attributes["dtype"] = ir.DataType(attributes["to"]).numpy().name
         if placed := node.meta.get("check"):
-            settings = asdict(placed.check)
+            attributes = asdict(placed.check)
         return {
             "op": "Check" if placed else op_of(node),
             "name": node.name,
             "inputs": [value and value.name for value in node.inputs],
             "outputs": [value.name for value in node.outputs],
-            "attributes": settings,
+            "attributes": attributes,
         }
 
     def _attribute(self, node: ir.Node, given: ir.Attr) -> Any:
@@ -120,11 +113,11 @@ class _Writer:
                 and isinstance(value.type, ir.OptionalType)
             ):
                 return "it gives an optional value."
-        settings = [
+        attributes = [
             n for n, ok in _LIMITS.get(op, {}).items() if attribute(node, n) not in (None, *ok)
         ]
         if attribute(node, "coordinate_transformation_mode") == "tf_crop_and_resize":
-            settings.append("tf_crop_and_resize")
+            attributes.append("tf_crop_and_resize")
         interpolates_integers = (
             attribute(node, "mode", "nearest") != "nearest"
             and op in ("Resize", "Upsample")
@@ -133,7 +126,7 @@ class _Writer:
         is_beyond = (op == "Scan" and self.opset < 9) or (
             op == "MaxPool" and any(map(is_used, node.outputs[1:]))
         )
-        if op not in OPERATORS or settings or is_beyond or interpolates_integers:
-            what = f"its {settings[0]}" if settings else "it"
+        if op not in OPERATORS or attributes or is_beyond or interpolates_integers:
+            what = f"its {attributes[0]}" if attributes else "it"
             return f"{what} is not implemented for shapes that depend on the data. {cut}"
         return None

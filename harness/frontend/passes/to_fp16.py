@@ -12,7 +12,8 @@ from onnx_ir.passes import common
 from harness.frontend.analysis.host import host_reasons
 from harness.frontend.analysis.precision import fp16_candidates
 from harness.frontend.analysis.ranges import scan_ranges
-from harness.ops.graph import Editor, constant_of, operands
+from harness.ops.graph import Editor
+from harness.ops.nodes import constant_of, operands
 from harness.ops.registry import Trait, has, op_of
 from harness.support.diagnostics import Diagnostics
 from harness.support.options import Feeds

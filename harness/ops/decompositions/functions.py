@@ -6,7 +6,8 @@ import onnx.inliner
 import onnx_ir as ir
 
 from harness.ops.builder import Builder, Results
-from harness.ops.graph import give_up, reads
+from harness.ops.graph import reads
+from harness.ops.nodes import give_up
 from harness.ops.registry import Trait, has, op_of
 
 

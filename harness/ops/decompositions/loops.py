@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from harness.ops.builder import Builder, Results, decomposes
-from harness.ops.graph import attribute, constant_of, operand, operands, static_shape
+from harness.ops.nodes import attribute, constant_of, operand, operands, static_shape
 from harness.ops.registry import op_of
 
 

@@ -10,7 +10,8 @@ import numpy as np
 import onnx_ir as ir
 
 from harness.ops.builder import MOST_UNROLLED_NODES, Builder, Results, decomposes
-from harness.ops.graph import attribute, constant_of, operand, operands, static_shape, subgraphs
+from harness.ops.graph import subgraphs
+from harness.ops.nodes import attribute, constant_of, operand, operands, static_shape
 from harness.ops.registry import op_of
 
 

@@ -9,7 +9,8 @@ from onnx_ir.passes import common
 
 from harness.frontend import ort
 from harness.frontend.analysis.samples import sample_tensor
-from harness.ops.graph import is_used, reads, static_shape
+from harness.ops.graph import reads
+from harness.ops.nodes import is_used, static_shape
 from harness.ops.registry import op_of
 from harness.support.options import Feeds
 

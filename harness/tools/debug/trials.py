@@ -1,4 +1,4 @@
-"""Ways to compute a piece, each held to ONNX Runtime on the piece as it is."""
+"""Ways to compute a piece of a model, each compared with ONNX Runtime on that piece."""
 
 import tempfile
 from collections.abc import Callable, Collection

@@ -15,15 +15,8 @@ import onnx_ir as ir
 from harness.errors import InputError
 from harness.frontend.ort import evaluate_node
 from harness.ops.decompositions.loops import always_continues
-from harness.ops.graph import (
-    attribute,
-    constant_of,
-    is_constant,
-    operand,
-    operands,
-    static_shape,
-    subgraphs,
-)
+from harness.ops.graph import subgraphs
+from harness.ops.nodes import attribute, constant_of, is_constant, operand, operands, static_shape
 from harness.ops.registry import op_of
 from harness.ops.shapes import infer_outputs
 

@@ -11,7 +11,8 @@ import onnx_ir as ir
 
 from harness.ops.cost import attributes_of, macs_of, other_flops_of
 from harness.ops.dtypes import byte_size
-from harness.ops.graph import all_nodes, is_used, numeric_type, operands, static_shape, subgraphs
+from harness.ops.graph import all_nodes, subgraphs
+from harness.ops.nodes import is_used, numeric_type, operands, static_shape
 from harness.ops.registry import Trait, has, op_of
 from harness.support.options import Shape, format_shape
 from harness.tools.profile.bounds import Bounds, dims_of

@@ -12,7 +12,8 @@ from harness.frontend.analysis.host import host_reasons
 from harness.frontend.analysis.precision import fp16_candidates
 from harness.frontend.analysis.quantisation import output_steps
 from harness.frontend.analysis.ranges import scan_ranges
-from harness.ops.graph import consumers, inner_nodes, is_used, operands, reachable
+from harness.ops.graph import consumers, inner_nodes, reachable
+from harness.ops.nodes import is_used, operands
 from harness.ops.registry import Trait, has, op_of
 from harness.support.options import Feeds
 from harness.tools.verify.limits import Limits, limit_of

@@ -12,16 +12,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from harness.ops.graph import (
-    Editor,
-    all_nodes,
-    attribute,
-    is_constant,
-    operands,
-    opset,
-    static_shape,
-    subgraphs,
-)
+from harness.ops.graph import Editor, all_nodes, opset, subgraphs
+from harness.ops.nodes import attribute, is_constant, operands, static_shape
 from harness.ops.registry import Trait, has, op_of
 
 _HALF, _FLOAT = ir.DataType.FLOAT16, ir.DataType.FLOAT

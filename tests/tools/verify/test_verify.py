@@ -10,7 +10,7 @@ from onnxruntime import quantization
 
 from harness.emulator.fp16 import round_every_half
 from harness.frontend import ort, source
-from harness.ops.graph import spec_of
+from harness.ops.nodes import spec_of
 from harness.tools.verify.reference import Reference
 from harness.tools.verify.run import verify
 from harness.tools.verify.runner import Runner

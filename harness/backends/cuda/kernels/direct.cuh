@@ -1,4 +1,4 @@
-// Convolutions and products with constant FP16 weights, on tensor cores.
+// Convolutions and matmuls with constant FP16 weights, on tensor cores.
 //
 // A block copies the patch of the image under its results to shared memory once, and reads it there
 // for every tap. Weights that fit stay for the block's next patches, and are on their way before
@@ -72,7 +72,8 @@ struct Direct {
   static constexpr int kM = Shape::kRows / Shape::kWarpsM / 16;
   static constexpr int kN = Shape::kColumns / Shape::kWarpsN / 8;
   static constexpr int kOwn = kN % 4 ? 4 : 8, kPieces = 2 * kN / kOwn, kItems = 2 * kM * kPieces;
-  static constexpr int kAtOnce = least(Width, kOwn), kGroupThreads = 32 * Shape::kWarpsM * Shape::kWarpsN;
+  static constexpr int kAtOnce = least(Width, kOwn),
+                       kGroupThreads = 32 * Shape::kWarpsM * Shape::kWarpsN;
   static_assert(kM > 0 && kN % 2 == 0 && Shape::kK % (16 * Shape::kWarpsK) == 0);
 
   // Rows are 16 bytes longer than their data, so that eight of them fall in different banks.
@@ -236,8 +237,7 @@ struct Direct {
         for (int m = 0; m < kM; ++m) load_matrices(a[m], rows[m] + tap * kPitch + k);
 #pragma unroll
         for (int n = 0; n < kN / 2; ++n) {
-          load_matrices(b[n],
-                        weights + n * 16 * kWeightPitch + (i * X::kTaps + j) * Shape::kK + k);
+          load_matrices(b[n], weights + n * 16 * kWeightPitch + (i * X::kTaps + j) * Shape::kK + k);
         }
 #pragma unroll
         for (int m = 0; m < kM; ++m) {
@@ -255,7 +255,8 @@ struct Direct {
   }
 
   HARNESS_INLINE Floats<4>& shared_sums(int from, int item, int index) {
-    return shared.parts[((from * kItems + item) * kOwn + index) / 4 * kGroupThreads + threadIdx.x % kGroupThreads];
+    return shared.parts[((from * kItems + item) * kOwn + index) / 4 * kGroupThreads +
+                        threadIdx.x % kGroupThreads];
   }
 
   HARNESS_INLINE void finish(const Spot& first) {

@@ -95,7 +95,8 @@ template <int Channels, class Results, class... Epilogue>
 struct Output {
   static constexpr int kChannels = Channels;
   template <int N>
-  static HARNESS_INLINE void finish(Tensors tensors, const Floats<N>& anchor, int row, int channel) {
+  static HARNESS_INLINE void finish(Tensors tensors, const Floats<N>& anchor, int row,
+                                    int channel) {
     Floats<N> values[sizeof...(Epilogue) + 1] = {anchor};
     const Element<N> at{tensors, values, row, channel};
     int last = 0;
@@ -113,7 +114,7 @@ struct Started : Rest {
   }
 };
 
-// Merged layers: each takes the next run of the anchor's channels.
+// A horizontal fusion: each output takes the next run of the anchor's channels.
 template <class First, class... Rest>
 struct Outputs {
   static constexpr int kChannels = (First::kChannels + ... + Rest::kChannels);
@@ -127,7 +128,8 @@ struct Outputs {
     return First::template start<N>(tensors, channel);
   }
   template <int N>
-  static HARNESS_INLINE void finish(Tensors tensors, const Floats<N>& anchor, int row, int channel) {
+  static HARNESS_INLINE void finish(Tensors tensors, const Floats<N>& anchor, int row,
+                                    int channel) {
     if constexpr (sizeof...(Rest) > 0) {
       if (channel >= First::kChannels) {
         return Outputs<Rest...>::finish(tensors, anchor, row, channel - First::kChannels);

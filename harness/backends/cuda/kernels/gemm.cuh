@@ -1,6 +1,6 @@
-// Convolutions and matrix products: a pipeline of tiles through shared memory, then the steps.
+// Convolutions and matmuls: a pipeline of tiles through shared memory, then the epilogue.
 //
-// A product has slices that share nothing: a convolution's groups, or a batch of matrices.
+// Slices are independent matmuls: a convolution's groups, or a batch of matrices.
 #pragma once
 
 #include "ptx.cuh"
@@ -130,7 +130,8 @@ struct Gemm {
       }
     };
 
-    // Where all steps fit, all start at once. Otherwise one stage is kept free for the next.
+    // Where all K tiles fit, all are fetched at once. Otherwise one stage is kept free for the
+    // next.
     constexpr int kAhead = kSteps == kStages ? kStages : kStages - 1;
     Accumulator<T, Shape> accumulator;
     wait_for_earlier_kernels();

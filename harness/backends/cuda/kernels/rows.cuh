@@ -1,4 +1,4 @@
-// Softmax and layer normalisation. `Lanes` lanes of a warp share a row, which they read three times.
+// Softmax and layer normalisation. `Lanes` of a warp share a row, which they read three times.
 #pragma once
 
 #include "ptx.cuh"
@@ -27,7 +27,7 @@ struct Normalise {
   }
 
   static HARNESS_INLINE void run(Tensors tensors) {
-    // Teams past the last row repeat it, since every lane must take part in a shuffle.
+    // Lanes past the last row repeat it, since every lane must take part in a shuffle.
     const int own_row = blockIdx.x * (blockDim.x / Lanes) + threadIdx.x / Lanes;
     const int row = own_row < Rows ? own_row : Rows - 1;
     wait_for_earlier_kernels();

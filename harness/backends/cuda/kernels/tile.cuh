@@ -1,4 +1,4 @@
-// The arithmetic on one block's tile of a matrix product: tensor cores for half, FMAs for float.
+// The arithmetic on one block's tile of a matmul: tensor cores for half, FMAs for float.
 #pragma once
 
 #include "ptx.cuh"
@@ -6,10 +6,10 @@
 
 namespace harness {
 
-// `WarpsK` warps share out each stage's depth, which keeps a GPU busy on a few long sums.
+// `WarpsK` warps split each stage's K, which keeps a GPU busy on a few long sums.
 // In direct.cuh, the rows are a patch `Across` pixels wide, and a block does `Repeats` patches.
-template <int Rows, int Columns, int K, int WarpsM, int WarpsN, int WarpsK, int Stages,
-          int Across, int Repeats>
+template <int Rows, int Columns, int K, int WarpsM, int WarpsN, int WarpsK, int Stages, int Across,
+          int Repeats>
 struct Tile {
   static constexpr int kAcross = Across, kRepeats = Repeats;
   static constexpr int kRows = Rows, kColumns = Columns, kK = K, kStages = Stages;

@@ -14,14 +14,16 @@ from harness.support.options import require_choice
 from harness.support.relax.dataflow import (
     Binding,
     Emitter,
-    Expr,
     eliminate_dead_code,
-    has_static_shape,
-    is_tensor,
-    op_name,
     require_well_formed,
     rewrite_blocks,
     sequence,
+)
+from harness.support.relax.exprs import (
+    Expr,
+    has_static_shape,
+    is_tensor,
+    op_name,
     substituted,
     with_arguments,
 )
@@ -44,20 +46,20 @@ def partition_for_tensorrt(mod: IRModule, exclude: Collection[str] = ()) -> IRMo
             for binding in bindings
             if not is_glue(binding) and not _is_offloaded(binding, excluded)
         }
-        for step in plan_block(bindings, read_later, declined, keep_idle_regions=False):
-            if not isinstance(step, Region):
-                emitter.bindings.append(step)
+        for part in plan_block(bindings, read_later, declined, keep_idle_regions=False):
+            if not isinstance(part, Region):
+                emitter.bindings.append(part)
                 continue
             names = (f"fused_region{n}_tensorrt" for n in range(len(taken) + 1))
             taken.add(name := next(name for name in names if name not in taken))
-            function = emitter.builder.add_func(_region_function(step, name), name)
-            call = emitter.emit(relax.Call(function, step.inputs))
-            for index, var in enumerate(step.outputs):
-                emitter.bind(var, relax.TupleGetItem(call, index) if step.outputs[1:] else call)
+            function = emitter.builder.add_func(_region_function(part, name), name)
+            call = emitter.emit(relax.Call(function, part.inputs))
+            for index, var in enumerate(part.outputs):
+                emitter.bind(var, relax.TupleGetItem(call, index) if part.outputs[1:] else call)
 
     mod = relax.transform.ConvertToDataflow(1)(mod)
-    for step in (_read_static_shapes, _inline_tuples, rewrite):
-        mod = eliminate_dead_code(rewrite_blocks(mod, step))
+    for part in (_read_static_shapes, _inline_tuples, rewrite):
+        mod = eliminate_dead_code(rewrite_blocks(mod, part))
     require_well_formed(mod, "partitioning")
     return mod
 

@@ -20,7 +20,8 @@ from harness.frontend import storage
 from harness.support.diagnostics import log
 from harness.support.hashing import sha256
 from harness.support.machine import cache_folder
-from harness.support.relax.dataflow import Binding, Expr, leaves, op_name
+from harness.support.relax.dataflow import Binding
+from harness.support.relax.exprs import Expr, leaves, op_name
 
 # TensorRT fuses neighbours, so the fault may lie this many bindings before the one that shows it.
 _FUSION_REACH = 4

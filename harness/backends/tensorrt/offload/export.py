@@ -11,7 +11,7 @@ from harness.backends.tensorrt.offload.stages import Region
 from harness.backends.tensorrt.offload.table import TABLE, Export
 from harness.backends.tensorrt.offload.writer import Writer
 from harness.ops.dtypes import TensorSpec
-from harness.support.relax.dataflow import Expr, ints, leaves, op_name, tensor_types
+from harness.support.relax.exprs import Expr, ints, leaves, op_name, tensor_types
 
 
 @dataclass(frozen=True)

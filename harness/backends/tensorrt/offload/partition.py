@@ -19,13 +19,12 @@ from harness.support.diagnostics import log
 from harness.support.relax.dataflow import (
     Binding,
     Emitter,
-    Expr,
     all_bindings,
     eliminate_dead_code,
-    op_name,
     require_well_formed,
     rewrite_blocks,
 )
+from harness.support.relax.exprs import Expr, op_name
 
 
 @dataclass(frozen=True)
@@ -50,7 +49,7 @@ def partition(
     tensorrt: TensorRt | None,
     capability: int | None = None,
 ) -> Partition:
-    """With no `tensorrt`, no engine is built, and the table's word is final."""
+    """With no `tensorrt`, no engine is built, and the table alone decides."""
     origins, result = imported.origins, Partition(imported.module)
 
     def label(var: Expr) -> str:
@@ -67,8 +66,8 @@ def partition(
         }
         checks = {binding.var for binding in calls if origins[binding.var].is_check}
         while True:
-            steps = plan_block(bindings, read_later, declined, keep_idle_regions, checks)
-            regions = [step for step in steps if isinstance(step, Region)]
+            plan = plan_block(bindings, read_later, declined, keep_idle_regions, checks)
+            regions = [part for part in plan if isinstance(part, Region)]
             alternatives = builder.alternatives if builder else None
             exports = [export_region(region, label, alternatives) for region in regions]
             engines, blamed = _build(regions, exports, builder)
@@ -76,15 +75,15 @@ def partition(
                 break
             declined |= blamed
         built = iter(zip(exports, engines, strict=True))
-        for step in steps:
-            if isinstance(step, Region):
+        for part in plan:
+            if isinstance(part, Region):
                 symbol = f"{REGION_PREFIX}{len(result.regions)}"
-                work = (binding.var for binding in step.bindings if binding.var not in checks)
+                work = (binding.var for binding in part.bindings if binding.var not in checks)
                 members = list(dict.fromkeys(origins[var] for var in work))
                 result.regions.append(BuiltRegion(symbol, *next(built), members))
-                _emit_call(step, symbol, emitter)
+                _emit_call(part, symbol, emitter)
             else:
-                emitter.bindings.append(step)
+                emitter.bindings.append(part)
         for binding in calls:
             if binding.var in declined and binding.var not in checks:
                 result.fallback.setdefault(origins[binding.var], declined[binding.var])

@@ -13,7 +13,8 @@ from dataclasses import dataclass
 from tvm import relax
 
 from harness.ops.registry import Trait, has
-from harness.support.relax.dataflow import Binding, Expr, leaves, op_name
+from harness.support.relax.dataflow import Binding
+from harness.support.relax.exprs import Expr, leaves, op_name
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Region:
 
 
 def is_glue(binding: Binding) -> bool:
-    """Whether it only names, packs or unpacks tensors."""
+    """Whether it only renames, packs or unpacks tensors."""
     return not isinstance(binding.value, relax.Call)
 
 
@@ -50,17 +51,17 @@ def plan_block(
     """
     _decline_constants_for_the_host(bindings, declined)
     while True:
-        steps = _group(bindings, read_later, declined)
-        shares_block = any(not isinstance(step, Region) and not is_glue(step) for step in steps)
+        plan = _group(bindings, read_later, declined)
+        shares_block = any(not isinstance(part, Region) and not is_glue(part) for part in plan)
         idle = {
             binding.var: reason
-            for step in steps
-            if isinstance(step, Region)
-            and (reason := _why_idle(step, checks, shares_block and not keep_idle_regions))
-            for binding in step.bindings
+            for part in plan
+            if isinstance(part, Region)
+            and (reason := _why_idle(part, checks, shares_block and not keep_idle_regions))
+            for binding in part.bindings
         }
         if not idle:
-            return steps
+            return plan
         declined.update(idle)
 
 
@@ -83,7 +84,7 @@ def _of_constants(bindings: Sequence[Binding]) -> set[Expr]:
 
 
 def _decline_constants_for_the_host(bindings: Sequence[Binding], declined: dict[Expr, str]) -> None:
-    """Working out a host operator's constant in a region would put a stage between them."""
+    """Keep a TVM operator's constant operands off TensorRT, where they would add a stage."""
     fixed = _of_constants(bindings)
     for binding in reversed(bindings):
         if binding.var in declined:
@@ -120,7 +121,7 @@ def _group(
     for binding in bindings:
         groups[place := places[binding.var]].append(binding)
         crossing.update(x for x in leaves(binding.value) if places.get(x, place) != place)
-    steps: list[Binding | Region] = []
+    plan: list[Binding | Region] = []
     for (_, offloaded), members in sorted(groups.items()):
-        steps += [Region.of(members, crossing)] if offloaded else members
-    return steps
+        plan += [Region.of(members, crossing)] if offloaded else members
+    return plan

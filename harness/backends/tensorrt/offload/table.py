@@ -17,7 +17,7 @@ import numpy as np
 
 from harness.backends.tensorrt.offload.writer import DeclinedError, Writer, require
 from harness.ops.dtypes import FLOATS, TENSORRT_TYPES
-from harness.support.relax.dataflow import (
+from harness.support.relax.exprs import (
     Expr,
     dtype_of,
     has_static_shape,

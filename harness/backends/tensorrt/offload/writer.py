@@ -10,7 +10,7 @@ import onnx
 import onnx_ir as ir
 
 from harness.ops.dtypes import TensorSpec
-from harness.support.relax.dataflow import Expr, array_of, is_constant
+from harness.support.relax.exprs import Expr, array_of, is_constant
 
 OPSET, _IR_VERSION = 17, 8
 

@@ -10,7 +10,7 @@ from harness.backends.tensorrt.offload.writer import Writer, onnx_type, require
 from harness.ops.dtypes import FLOATS, NUMBERS, TENSORRT_TYPES
 from harness.ops.elementwise import BY_NAME, Elementwise, evaluate
 from harness.ops.registry import lookup
-from harness.support.relax.dataflow import Expr, array_of, dtype_of, is_constant, op_name, shape_of
+from harness.support.relax.exprs import Expr, array_of, dtype_of, is_constant, op_name, shape_of
 
 
 def elementwise(graph: Writer, call: Expr) -> str:
@@ -88,7 +88,7 @@ def clip(graph: Writer, call: Expr) -> str:
 
 @offloads("mod", "floor_mod", types=NUMBERS - FLOATS)
 def remainder(graph: Writer, call: Expr) -> str:
-    """Spelled out, since TensorRT's parser reads Mod differently from release to release."""
+    """Decomposed, since TensorRT's parser reads Mod differently from release to release."""
     a, b = call.args
     truncated = graph.node("Sub", a, graph.node("Mul", graph.node("Div", a, b), b))
     if short_name(call) == "mod":

@@ -1,4 +1,4 @@
-"""Convolutions, pooling, products and resampling, with channels first."""
+"""Convolutions, pooling, matmuls and resampling, with channels first."""
 
 import math
 from typing import Any
@@ -8,7 +8,7 @@ from tvm import relax
 
 from harness.backends.tensorrt.offload.table import alternative, number, offloads, short_name
 from harness.backends.tensorrt.offload.writer import Writer, int64, require
-from harness.support.relax.dataflow import Expr, array_of, dtype_of, ints, is_constant, shape_of
+from harness.support.relax.exprs import Expr, array_of, dtype_of, ints, is_constant, shape_of
 from harness.transforms.operators import window_of
 
 _CHANNELS_FIRST = ("NCW", "NCHW", "NCDHW")
@@ -26,12 +26,12 @@ def _window(call: Expr) -> dict[str, Any]:
 
 def _convolve(graph: Writer, call: Expr, weights: Any, **changed: Any) -> str:
     attrs, transposed = call.attrs, short_name(call).endswith("transpose")
-    settings = _window(call) | {"dilations": ints(attrs.dilation), "group": int(attrs.groups)}
-    settings["kernel_shape"] = shape_of(call.args[1])[2:]
+    attributes = _window(call) | {"dilations": ints(attrs.dilation), "group": int(attrs.groups)}
+    attributes["kernel_shape"] = shape_of(call.args[1])[2:]
     if transposed:
-        settings["output_padding"] = ints(attrs.output_padding)
+        attributes["output_padding"] = ints(attrs.output_padding)
     op = "ConvTranspose" if transposed else "Conv"
-    return graph.node(op, call.args[0], weights, **settings | changed)
+    return graph.node(op, call.args[0], weights, **attributes | changed)
 
 
 @offloads(*(f"nn.conv{rank}{kind}" for rank in _RANKS for kind in ("", "_transpose")))
@@ -63,7 +63,7 @@ def convolution_with_spread_weights(graph: Writer, call: Expr) -> str:
     weights = array_of(call.args[1])
     spans = window_of(call).spans.tolist()
     spread = np.zeros((*weights.shape[:2], *spans), weights.dtype)
-    spread[tuple(slice(None, None, step) for step in (1, 1, *dilations))] = weights
+    spread[tuple(slice(None, None, part) for part in (1, 1, *dilations))] = weights
     return _convolve(graph, call, spread, kernel_shape=spans, dilations=[1] * len(spans))
 
 
@@ -76,10 +76,12 @@ def pool(graph: Writer, call: Expr) -> str:
     if set(ints(attrs.dilation)) != {1} or any(int64(pads) >= kernel * 2):
         require(not attrs.ceil_mode, "it has ceil_mode with a dilation or wide padding")
         return (_maximum_of_slices if is_max else _mean_by_convolution)(graph, call)
-    settings = _window(call) | {"kernel_shape": kernel, "ceil_mode": int(attrs.ceil_mode)}
+    attributes = _window(call) | {"kernel_shape": kernel, "ceil_mode": int(attrs.ceil_mode)}
     if is_max:
-        return graph.node("MaxPool", x, **settings)
-    return graph.node("AveragePool", x, count_include_pad=int(attrs.count_include_pad), **settings)
+        return graph.node("MaxPool", x, **attributes)
+    return graph.node(
+        "AveragePool", x, count_include_pad=int(attrs.count_include_pad), **attributes
+    )
 
 
 def _maximum_of_slices(graph: Writer, call: Expr) -> str:
@@ -103,8 +105,8 @@ def _mean_by_convolution(graph: Writer, call: Expr) -> str:
     require(counts_all, "it leaves dilated or wide padding out of its count")
     kernel = ints(attrs.pool_size)
     weights = np.full((channels, 1, *kernel), 1 / math.prod(kernel), dtype_of(x))
-    settings = {"kernel_shape": kernel, "dilations": ints(attrs.dilation), "group": channels}
-    return graph.node("Conv", x, weights, **_window(call), **settings)
+    attributes = {"kernel_shape": kernel, "dilations": ints(attrs.dilation), "group": channels}
+    return graph.node("Conv", x, weights, **_window(call), **attributes)
 
 
 @offloads(*(f"nn.adaptive_avg_pool{rank}" for rank in _RANKS))
@@ -118,7 +120,7 @@ def adaptive_pool(graph: Writer, call: Expr) -> str:
 
 @offloads("matmul")
 def matmul(graph: Writer, call: Expr) -> str:
-    """TensorRT refuses or misreads some products with a vector, so that becomes a matrix."""
+    """TensorRT refuses or misreads some matmuls with a vector, so that becomes a matrix."""
     _require_plain(call)
     a, b = call.args
     if len(shape_of(a)) > 1 and len(shape_of(b)) > 1:
@@ -146,14 +148,14 @@ def resize(graph: Writer, call: Expr) -> str:
     _require_plain(call, attrs.layout)
     transform = str(attrs.coordinate_transformation_mode)
     require(transform != "tf_crop_and_resize", "TensorRT does not crop as it resizes")
-    settings: dict[str, Any] = {"mode": attrs.method, "coordinate_transformation_mode": transform}
+    attributes: dict[str, Any] = {"mode": attrs.method, "coordinate_transformation_mode": transform}
     if attrs.method == "nearest_neighbor":
         require(attrs.rounding_method not in ("round", ""), "it rounds ties to even")
-        settings |= {"mode": "nearest", "nearest_mode": attrs.rounding_method}
+        attributes |= {"mode": "nearest", "nearest_mode": attrs.rounding_method}
     elif attrs.method == "cubic":
         require(not attrs.cubic_exclude, "TensorRT does not exclude outside samples")
-        settings["cubic_coeff_a"] = float(attrs.cubic_alpha)
-    return graph.node("Resize", call.args[0], "", "", int64(shape_of(call)), **settings)
+        attributes["cubic_coeff_a"] = float(attrs.cubic_alpha)
+    return graph.node("Resize", call.args[0], "", "", int64(shape_of(call)), **attributes)
 
 
 @offloads("image.grid_sample")

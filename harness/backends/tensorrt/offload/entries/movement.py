@@ -6,7 +6,7 @@ from tvm import relax, tirx
 from harness.backends.tensorrt.offload.table import number, offloads
 from harness.backends.tensorrt.offload.writer import Writer, int64, onnx_type, require
 from harness.ops.dtypes import INTEGERS, NUMBERS, TENSORRT_TYPES
-from harness.support.relax.dataflow import Expr, dtype_of, ints, shape_of, tensor_types
+from harness.support.relax.exprs import Expr, dtype_of, ints, shape_of, tensor_types
 
 _FROM_THE_START = np.iinfo(np.int32).min
 
@@ -51,19 +51,19 @@ def split(graph: Writer, call: Expr) -> list[str]:
 
 @offloads("strided_slice", types=TENSORRT_TYPES)
 def slice_(graph: Writer, call: Expr) -> str:
-    x, *settings = call.args
+    x, *attributes = call.args
     require(
-        all(isinstance(item, tirx.IntImm) for setting in settings for item in setting.fields),
+        all(isinstance(item, tirx.IntImm) for setting in attributes for item in setting.fields),
         "its bounds are computed",
     )
-    axes, starts, ends, *steps = (int64(ints(setting)) for setting in settings)
+    axes, starts, ends, *steps = (int64(ints(setting)) for setting in attributes)
     return graph.node("Slice", x, starts, ends, axes, *steps)
 
 
 @offloads("flip", types=TENSORRT_TYPES)
 def flip(graph: Writer, call: Expr) -> str:
-    settings = (-1, _FROM_THE_START, int(call.attrs.axis), -1)
-    return graph.node("Slice", call.args[0], *(int64([setting]) for setting in settings))
+    attributes = (-1, _FROM_THE_START, int(call.attrs.axis), -1)
+    return graph.node("Slice", call.args[0], *(int64([setting]) for setting in attributes))
 
 
 @offloads("nn.pad", types=NUMBERS)

@@ -1,14 +1,14 @@
-"""Symmetric quantisation steps, which TensorRT folds into INT8 layers."""
+"""Symmetric Q/DQ, which TensorRT folds into INT8 layers."""
 
 import numpy as np
 
 from harness.backends.tensorrt.offload.table import offloads, short_name
 from harness.backends.tensorrt.offload.writer import Writer, require
-from harness.support.relax.dataflow import Expr, array_of, dtype_of, is_constant, shape_of
+from harness.support.relax.exprs import Expr, array_of, dtype_of, is_constant, shape_of
 
 
 @offloads("quantize", "dequantize", types=frozenset({"float32", "int8"}))
-def quantisation_step(graph: Writer, call: Expr) -> str:
+def quantise(graph: Writer, call: Expr) -> str:
     x, scale, zero = call.args
     require({dtype_of(x), dtype_of(call)} == {"float32", "int8"}, "it is not from float32 to int8")
     require(is_constant(scale) and is_constant(zero), "its scale is computed at run time")

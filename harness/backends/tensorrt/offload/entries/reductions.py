@@ -5,7 +5,7 @@ from typing import Any
 from harness.backends.tensorrt.offload.table import offloads, short_name
 from harness.backends.tensorrt.offload.writer import Writer, int64, onnx_type, require
 from harness.ops.dtypes import NUMBERS
-from harness.support.relax.dataflow import Expr, dtype_of, ints, shape_of, tensor_types
+from harness.support.relax.exprs import Expr, dtype_of, ints, shape_of, tensor_types
 
 _LARGEST_K = 3840
 

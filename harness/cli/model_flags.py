@@ -1,0 +1,102 @@
+"""The flags that turn a model into a static graph, for every command that takes a model."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from harness.cli.flags import Model, Samples, comma_separated, read_samples
+from harness.errors import InputError
+
+if TYPE_CHECKING:
+    from harness.support.options import ModelOptions
+
+
+@dataclass(frozen=True)
+class ModelFlags:
+    model: Model
+    shapes: Annotated[
+        list[str] | None,
+        Option("--shape", metavar="NAME:1x3x640x640", help="Size an input; again for more shapes."),
+    ] = None
+    constants: Annotated[
+        list[str] | None,
+        Option("--const", metavar="NAME=VALUE", help="Fix an input to a constant. Repeatable."),
+    ] = None
+    outputs: Annotated[
+        list[str] | None, Option("--outputs", metavar="A,B", help="Cut the model at these tensors.")
+    ] = None
+    precision: Annotated[
+        str, Option(metavar="fp32|fp16", help="Inputs and outputs keep their types in both.")
+    ] = "fp32"
+    keep_fp32: Annotated[
+        list[str] | None,
+        Option("--keep-fp32", metavar="OP_OR_NODE", help="Leave it out of FP16. Repeatable."),
+    ] = None
+    inputs: Samples = None
+    pins: Annotated[
+        list[str] | None,
+        Option("--pin-if", metavar="NODE=then|else", help="Fix a branch. Repeatable."),
+    ] = None
+    dense: Annotated[
+        bool, Option("--dense", help="Compute every expert, with no If or NonZero.")
+    ] = False
+
+    def arguments(self) -> dict[str, Any]:
+        """For `harness.compile`."""
+        from harness.support.options import parse_constants, parse_shapes
+
+        return {
+            "shapes": parse_shapes(self.shapes or ()),
+            "constants": parse_constants(self.constants or ()),
+            "outputs": comma_separated(self.outputs),
+            "precision": self.precision,
+            "keep_fp32": self.keep_fp32 or [],
+            "samples": read_samples(self.inputs),
+            "pin_if": dict(flag.rpartition("=")[::2] for flag in self.pins or ()),
+            "dense": self.dense,
+        }
+
+    def options(self, **changed: Any) -> "ModelOptions":
+        """For a command that takes one static graph."""
+        from harness.support.options import ModelOptions, specialisations
+
+        arguments = self.arguments() | changed
+        shapes, *others = specialisations(arguments.pop("shapes"))
+        if others:
+            raise InputError("Only `compile` takes several shapes for an input. Give one.")
+        return ModelOptions(shapes, **arguments)
+
+    def files(self) -> list[Path]:
+        """Those that the flags name, besides the model."""
+        from harness.support.options import constant_files
+
+        return [*constant_files(self.constants or ()), *(self.inputs or ())]
+
+    def locate(self, outputs: Iterable[Path | None]) -> Path:
+        """The model's file, once it is clear that no output replaces it or another input."""
+        from harness.support.outputs import require_separate
+        from harness.support.sources import locate, model_files
+
+        require_separate([*model_files(path := locate(self.model)), *self.files()], outputs)
+        return path
+
+
+def with_model_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Typer sees the fields of ModelFlags in place of the command's first parameter."""
+    shared = inspect.signature(ModelFlags).parameters
+    _, *own = inspect.signature(command).parameters.values()
+
+    @functools.wraps(command, assigned=("__name__", "__doc__"))
+    def gathering(**given: Any) -> None:
+        command(ModelFlags(**{name: given.pop(name) for name in shared}), **given)
+
+    model, *rest = (p.replace(kind=p.KEYWORD_ONLY) for p in shared.values())
+    parameters = [model, *(p.replace(kind=p.KEYWORD_ONLY) for p in own), *rest]
+    vars(gathering).update(__signature__=inspect.Signature(parameters))
+    gathering.__annotations__ = {p.name: p.annotation for p in parameters}
+    return gathering

@@ -1,0 +1,70 @@
+"""Reading onnx-ir nodes and values."""
+
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from harness.errors import InputError
+from harness.ops.dtypes import DYNAMIC, TensorSpec
+from harness.ops.registry import op_of
+from harness.support.options import Shape
+
+
+def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
+    found = node.attributes.get(name)
+    return default if found is None else found.value
+
+
+def operand(node: ir.Node, index: int) -> ir.Value | None:
+    return node.inputs[index] if index < len(node.inputs) else None
+
+
+def operands(node: ir.Node) -> list[ir.Value]:
+    return [value for value in node.inputs if value is not None]
+
+
+def is_constant(value: ir.Value | None) -> bool:
+    return value is not None and value.const_value is not None
+
+
+def constant_of(value: ir.Value | None) -> np.ndarray | None:
+    return None if value is None or value.const_value is None else value.const_value.numpy()
+
+
+def static_shape(value: ir.Value | None) -> Shape | None:
+    if value is None or value.shape is None or not value.shape.is_static():
+        return None
+    return tuple(value.shape.numpy())
+
+
+def spec_of(value: ir.Value) -> TensorSpec:
+    if not isinstance(value.type, ir.TensorType) or value.dtype is None:
+        raise InputError(f"'{value.name}' is {value.type or 'of no known type'}, and not a tensor.")
+    sizes = (
+        size if isinstance(size, int) else DYNAMIC
+        for size in value.shape or [DYNAMIC] * (value.shape is None)
+    )
+    return TensorSpec(str(value.name), value.dtype.numpy().name, tuple(sizes))
+
+
+def is_used(value: ir.Value) -> bool:
+    return bool(value.uses()) or value.is_graph_output()
+
+
+def numeric_type(value: ir.Value) -> ir.DataType | None:
+    return None if value.dtype == ir.DataType.STRING else value.dtype
+
+
+def is_integer(value: ir.Value | None) -> bool:
+    return value is not None and value.dtype is not None and value.dtype.is_integer()
+
+
+def give_up(node: ir.Node, kind: str, reason: str) -> None:
+    """Note why a rewrite left this node. It becomes a finding if the node stays in the graph."""
+    node.meta["given_up"] = kind, reason
+
+
+def origin_of(node: ir.Node) -> tuple[str, str]:
+    """The name and operator of the user's node that this one is, or is a part of."""
+    return node.meta.get("origin", (str(node.name), op_of(node)))
