@@ -9,7 +9,14 @@ from harness.artifact.report import BuildReport
 from harness.artifact.store import Artifact
 from harness.errors import InputError, explaining_out_of_memory
 from harness.support.arrays import as_array
-from harness.support.options import BuildOptions, Feeds, ModelOptions, Shapes, specialisations
+from harness.support.options import (
+    BuildOptions,
+    Feeds,
+    ModelOptions,
+    Shapes,
+    read_definitions,
+    specialisations,
+)
 from harness.support.outputs import require_separate_build
 
 if TYPE_CHECKING:
@@ -32,6 +39,7 @@ def compile(
     pin_if: Mapping[str, str] | None = None,
     dense: bool = False,
     keep_fp32: Sequence[str] = (),
+    define: Any = (),
     arch: str | None = None,
     exclude: Sequence[str] = (),
     require_full: bool = False,
@@ -43,7 +51,8 @@ def compile(
     """Build an ONNX model for `trt`, `cuda` or `cpu`, by default into `build/MODEL-TARGET`.
 
     The arguments are those of `harness compile`; `samples` are its `--inputs`. A list of shapes
-    for an input builds a specialisation for each.
+    for an input builds a specialisation for each. `define` takes paths, ONNX text, or ONNX models
+    that hold functions.
     """
     # The cache key and the build must see the same values, so they are read once, here.
     arrays = {
@@ -51,8 +60,10 @@ def compile(
         for name, value in (constants or {}).items()
     }
     shared = arrays, _names(outputs), precision, _samples(samples), dict(pin_if or {}), bool(dense)
+    definitions = read_definitions(define)
     model_options = [
-        ModelOptions(chosen, *shared, _names(keep_fp32)) for chosen in specialisations(shapes or {})
+        ModelOptions(chosen, *shared, _names(keep_fp32), definitions)
+        for chosen in specialisations(shapes or {})
     ]
     folder = None if dump is None else Path(dump)
     switches = bool(require_full), bool(dry_run), bool(strict)
@@ -63,7 +74,8 @@ def compile(
     path = locate(model)
     destination = Path(output or default_output(path, target, precision))
     replaced = None if dry_run else destination
-    require_separate_build([path], replaced, folder)
+    sources = [Path(given.name) for given in definitions if Path(given.name).is_file()]
+    require_separate_build([path, *sources], replaced, folder)
 
     def build() -> BuildReport:
         from harness.backends import build

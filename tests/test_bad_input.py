@@ -68,7 +68,7 @@ REFUSED = {
     "custom operator": custom,
     "cycle": lambda: parse(f"{HEAD} {{ a = Add(x, y)  y = Neg(a) }}"),
     "nothing in it produces": lambda: parse(f"{HEAD} {{ y = Add(x, z) }}"),
-    "no such operator": lambda: parse(f"{HEAD} {{ y = Warp(x) }}"),
+    "Warp.*not implemented": lambda: parse(f"{HEAD} {{ y = Warp(x) }}"),
     "missing or cut short": lambda: external("absent.data"),
     "outside": lambda: external("../secret.data"),
     "calls itself": lambda: with_functions(["b = f.F0(a)"]),

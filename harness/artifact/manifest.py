@@ -5,6 +5,7 @@ from typing import Any
 
 from harness.ops.checks import STATUS, Check
 from harness.ops.dtypes import TensorSpec
+from harness.ops.random_state import RANDOM_STATE
 from harness.support.diagnostics import Finding
 from harness.support.options import TARGETS
 
@@ -120,6 +121,12 @@ class Manifest:
     further: list["Manifest"] = field(default_factory=list)
     files: dict[str, str] = field(default_factory=dict)
     checks: list[Check] = field(default_factory=list)
+    definitions: str | None = None  # The functions from `--define`, as an ONNX model.
+
+    @property
+    def user_inputs(self) -> list[TensorSpec]:
+        """`inputs` are the library's. The session feeds RANDOM_STATE itself."""
+        return [spec for spec in self.inputs if spec != RANDOM_STATE]
 
     @property
     def on_gpu(self) -> bool:
@@ -167,7 +174,7 @@ class Manifest:
             names += [self.kernels.source, self.kernels.cubin, self.kernels.ptx]
         if self.tail:
             names += [self.tail.program, self.tail.constants]
-        return sorted({*names, self.constants} if self.constants else set(names))
+        return sorted({*names, *filter(None, (self.constants, self.definitions))})
 
     def all_files(self) -> list[str]:
         """The build record and the engines may be missing from a working artifact."""

@@ -20,6 +20,7 @@ from harness.backends.tail import report_tail, sampled_flops, write_tail
 from harness.backends.tensorrt.offload.backend import TensorRtBackend
 from harness.backends.tensorrt.offload.flags import check_exclusions, require_full
 from harness.frontend import source
+from harness.frontend.definitions import merged_definitions
 from harness.frontend.guards import drop_guards, is_guard
 from harness.frontend.importer import import_model
 from harness.frontend.passes.place_checks import place_checks
@@ -27,7 +28,8 @@ from harness.frontend.passes.split_tail import Tail, split_tail
 from harness.frontend.prepare import prepare, prepare_for_import
 from harness.ops.dtypes import TensorSpec
 from harness.ops.graph import all_nodes
-from harness.ops.nodes import constant_of, spec_of
+from harness.ops.nodes import constant_of, names_of, spec_of
+from harness.ops.random_state import RANDOM_STATE
 from harness.support.arrays import write_arrays
 from harness.support.diagnostics import Diagnostics
 from harness.support.hashing import sha256
@@ -43,7 +45,7 @@ BACKENDS: dict[str, type[Backend]] = {
     "cuda": CudaBackend,
     "cpu": CpuBackend,
 }
-_CONSTANTS = "constants.npz"
+_CONSTANTS, _DEFINITIONS = "constants.npz", "definitions.onnx"
 
 
 def build(
@@ -127,7 +129,8 @@ class _Build:
 
     def translate(self) -> _Translated:
         diagnostics, report, model = self.diagnostics, self.report, self._static_graph()
-        report.shapes = [{spec.name: spec.shape for spec in map(spec_of, model.graph.inputs)}]
+        inputs = map(spec_of, model.graph.inputs)
+        report.shapes = [{spec.name: spec.shape for spec in inputs if spec != RANDOM_STATE}]
         place_checks(model, clamp_indices=not self.backend.wraps_indices)
         outputs, tail = [v for v in model.graph.outputs if not is_guard(v)], split_tail(model)
         self._dump("static", model)
@@ -155,6 +158,9 @@ class _Build:
         manifest = self._manifest(model, outputs, versions)
         manifest.tail = write_tail(tail, model, folder, self.prefix) if tail else None
         self.backend.write(Destination(folder, weights, manifest))
+        if define := self.model_options.define:
+            manifest.definitions = _DEFINITIONS
+            (folder / _DEFINITIONS).write_bytes(merged_definitions(define))
         if self.constants:
             manifest.constants = _CONSTANTS
             write_arrays(folder / _CONSTANTS, self.constants)
@@ -162,8 +168,10 @@ class _Build:
 
     def _static_graph(self) -> ir.Model:
         with self.diagnostics.stage("read", f"Reading {self.path.name}"):
-            model = source.load(self.path)
-        check_exclusions(self.options.exclude, {str(node.name) for node in all_nodes(model)})
+            model = source.load(self.path, self.model_options.define)
+        check_exclusions(
+            self.options.exclude, {n for node in all_nodes(model) for n in names_of(node)}
+        )
         fixed = [v for v in model.graph.inputs if v.name in self.model_options.constants]
         prepare(model, self.model_options, self.diagnostics)
         self.constants = {str(value.name): constant_of(value) for value in fixed}

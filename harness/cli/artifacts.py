@@ -85,8 +85,10 @@ def verify(
             words += ["--target", opened.manifest.target, "--precision", opened.manifest.precision]
             words += [
                 f"--shape={s.name}:{list(s.shape)}".replace(", ", ",")
-                for s in opened.manifest.inputs
+                for s in opened.manifest.user_inputs
             ]
+            if opened.manifest.definitions:
+                words.append(f"--define={Path(artifact, opened.manifest.definitions)}")
             words += [f"--inputs={file}" for file in inputs or ()] + ["--emulate"] * emulate
             log.warning(
                 "To find the node at fault, with any other model flags: %s", shlex.join(words)

@@ -45,6 +45,10 @@ class ModelFlags:
     dense: Annotated[
         bool, Option("--dense", help="Compute every expert, with no If or NonZero.")
     ] = False
+    define: Annotated[
+        list[Path] | None,
+        Option(metavar="OPS.onnxtxt", help="ONNX functions for custom operators. Repeatable."),
+    ] = None
 
     def arguments(self) -> dict[str, Any]:
         """For `harness.compile`."""
@@ -59,13 +63,15 @@ class ModelFlags:
             "samples": read_samples(self.inputs),
             "pin_if": dict(flag.rpartition("=")[::2] for flag in self.pins or ()),
             "dense": self.dense,
+            "define": self.define or [],
         }
 
     def options(self, **changed: Any) -> "ModelOptions":
         """For a command that takes one static graph."""
-        from harness.support.options import ModelOptions, specialisations
+        from harness.support.options import ModelOptions, read_definitions, specialisations
 
         arguments = self.arguments() | changed
+        arguments["define"] = read_definitions(arguments["define"])
         shapes, *others = specialisations(arguments.pop("shapes"))
         if others:
             raise InputError("Only `compile` takes several shapes for an input. Give one.")
@@ -75,7 +81,7 @@ class ModelFlags:
         """Those that the flags name, besides the model."""
         from harness.support.options import constant_files
 
-        return [*constant_files(self.constants or ()), *(self.inputs or ())]
+        return [*constant_files(self.constants or ()), *(self.inputs or ()), *(self.define or ())]
 
     def locate(self, outputs: Iterable[Path | None]) -> Path:
         """The model's file, once it is clear that no output replaces it or another input."""

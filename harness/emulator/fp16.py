@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from harness.ops.graph import Editor
+from harness.ops.graph import Editor, remove_dead_nodes
 from harness.ops.nodes import constant_of
 from harness.ops.registry import op_of
 
@@ -34,4 +34,4 @@ def round_every_half(model: ir.Model) -> None:
             cast.replace_input_with(0, value)
             rounded.name, value.name = value.name, editor.fresh_name("unrounded")
             rounded.type, rounded.shape, value.type = value.type, value.shape, ir.TensorType(_FLOAT)
-    common.RemoveUnusedNodesPass()(model)
+    remove_dead_nodes(model)

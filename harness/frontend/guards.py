@@ -1,9 +1,9 @@
 """The outputs that keep the conditions of pinned branches alive."""
 
 import onnx_ir as ir
-from onnx_ir.passes import common
 
 from harness.artifact.manifest import GUARD_PREFIX
+from harness.ops.graph import remove_dead_nodes
 
 
 def is_guard(value: ir.Value) -> bool:
@@ -14,4 +14,4 @@ def is_guard(value: ir.Value) -> bool:
 def drop_guards(model: ir.Model) -> None:
     """Plain ONNX has no way to fail where a pinned branch is not the one to take."""
     model.graph.outputs[:] = [value for value in model.graph.outputs if not is_guard(value)]
-    common.RemoveUnusedNodesPass()(model)
+    remove_dead_nodes(model)

@@ -6,6 +6,7 @@ import onnx_ir as ir
 
 from harness.frontend.analysis.routers import frozen_routers
 from harness.frontend.analysis.samples import checked_samples, sample_inputs
+from harness.frontend.passes.add_generator import add_generator
 from harness.frontend.passes.break_cycles import break_cycles
 from harness.frontend.passes.densify import densify
 from harness.frontend.passes.fix_inputs import fix_inputs
@@ -14,13 +15,16 @@ from harness.frontend.passes.quantisation import lower_quantisation
 from harness.frontend.passes.select_outputs import select_outputs
 from harness.frontend.passes.to_fp16 import to_fp16
 from harness.ops.graph import all_nodes
-from harness.ops.nodes import operands
+from harness.ops.nodes import names_of, operands
 from harness.ops.registry import op_of
 from harness.support.diagnostics import Diagnostics
 from harness.support.options import ModelOptions, require_choice
 
 
-def prepare(model: ir.Model, options: ModelOptions, diagnostics: Diagnostics) -> None:
+def prepare(
+    model: ir.Model, options: ModelOptions, diagnostics: Diagnostics, keep_random: bool = False
+) -> None:
+    """With `keep_random`, random operators stay as they are, for another runtime to draw."""
     with diagnostics.stage("simplify", "Fixing shapes and folding constants"):
         if options.outputs:
             select_outputs(model, options.outputs, diagnostics)
@@ -28,6 +32,8 @@ def prepare(model: ir.Model, options: ModelOptions, diagnostics: Diagnostics) ->
         branches = [str(node.name) for node in all_nodes(model) if op_of(node) == "If"]
         for name in options.pin_if:
             require_choice("If node", name, branches)
+        if not keep_random:
+            add_generator(model)
         diagnostics.before_pass("fold_constants")
         fold_constants(model, diagnostics, options.pin_if)
         _report_float64(model, diagnostics)
@@ -44,7 +50,7 @@ def prepare(model: ir.Model, options: ModelOptions, diagnostics: Diagnostics) ->
     if options.precision == "fp16":
         with diagnostics.stage("fp16", "Scanning value ranges for FP16"):
             samples = checked_samples(model, list(options.samples)) or sample_inputs(model)
-            names = {str(n) for node in all_nodes(model) for n in (node.name, op_of(node))}
+            names = {name for node in all_nodes(model) for name in names_of(node)}
             for name in options.keep_fp32:
                 require_choice("node or operator to --keep-fp32", name, names)
             to_fp16(model, samples, diagnostics, options.keep_fp32)

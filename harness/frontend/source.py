@@ -1,5 +1,6 @@
 """Reading and saving ONNX files."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -10,10 +11,12 @@ from onnx_ir.passes import common
 
 from harness.errors import InputError
 from harness.frontend import storage
+from harness.frontend.definitions import add_functions
 from harness.frontend.limits import require_bounded
 from harness.frontend.ort import OLDEST_OPSET
 from harness.ops.graph import Editor, all_nodes
 from harness.ops.registry import op_of
+from harness.support.options import Definition
 from harness.support.staging import staged_beside
 
 _LOOKALIKES = {
@@ -23,7 +26,7 @@ _LOOKALIKES = {
 }
 
 
-def load(path: Path) -> ir.Model:
+def load(path: Path, definitions: Sequence[Definition] = ()) -> ir.Model:
     """Read a model. Its nodes come back sorted and named, and its functions inlined."""
     try:
         with path.open("rb") as file:
@@ -37,6 +40,8 @@ def load(path: Path) -> ir.Model:
         guesses = (what for magic, what in _LOOKALIKES.items() if head.startswith(magic))
         guess = next(guesses, "empty, cut short or in another format. Export or download it again")
         raise InputError(f"{path} is not an ONNX model: it is {guess}.")
+    if definitions:
+        add_functions(proto, definitions)
     require_bounded(proto)
     try:
         model = ir.from_proto(proto)
@@ -95,14 +100,22 @@ def _normalise(model: ir.Model) -> None:
     # Before IR version 4 every initializer had to be an input as well.
     model.ir_version = max(model.ir_version, 4)
     model.graph.sort()
+    for body in (model.graph, *model.functions.values()):
+        inputs = (v for node in ir.traversal.RecursiveGraphIterator(body) for v in node.inputs)
+        for value in filter(None, [*body.outputs, *inputs]):
+            if not (value.producer() or value.is_graph_input() or value.is_initializer()):
+                reader = "The model" if body is model.graph else f"The function {body.name}"
+                raise InputError(f"{reader} reads '{value.name}', which nothing in it produces.")
     if model.functions:
         common.InlinePass()(model)
     editor = Editor(model)
     for index, node in enumerate(all_nodes(model)):
         node.name = node.name or editor.fresh_name(f"{node.op_type}_{index}")
-    for value in [*model.graph.outputs, *(v for node in all_nodes(model) for v in node.inputs)]:
-        if value and not (value.producer() or value.is_graph_input() or value.is_initializer()):
-            raise InputError(f"The model reads '{value.name}', which nothing in it produces.")
+        if op_of(node) == "Constant" and not node.attributes:
+            raise InputError(
+                f"The Constant '{node.name}' has no value. If it is a function's attribute, "
+                "give that in the call, or give it a default."
+            )
     common.NameFixPass()(model)
 
 

@@ -1,65 +1,162 @@
 """The builder with which a decomposition writes the nodes that replace another."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn
 
 import numpy as np
 import onnx_ir as ir
 
+from harness.errors import UnsupportedError
+from harness.ops.elementwise import BY_NAME, Elementwise, evaluate
 from harness.ops.graph import Editor, opset
-from harness.ops.nodes import give_up
+from harness.ops.nodes import attribute, constant_of, is_used, operand, origin_of, static_shape
 from harness.ops.registry import Trait, define, op_of
+from harness.ops.shapes import infer_outputs
+from harness.support.options import Shape
 
-Results = list[ir.Value | None]
-MOST_UNROLLED_NODES, MOST_UNROLLED_STEPS = 4096, 64
-MOST_UNROLLED_IN_ALL = 20_000  # Nested loops multiply.
+Results = Sequence[ir.Value | None]
 
 
 class Builder:
-    """It puts new nodes before `node`, and lists them in `nodes`."""
+    """It puts new nodes before `node`, and lists them in `nodes`. `builder[i]` is an input of
+    `node`, or None where that is left out.
+
+    The helpers write whatever form the model's opset needs.
+    """
 
     def __init__(self, node: ir.Node, editor: Editor) -> None:
         self.node, self.editor, self.nodes = node, editor, list[ir.Node]()
         self.opset = opset(editor.model)
+        self.read: set[int | str] = set()  # The inputs and attributes that were asked for.
 
-    def constant(self, value: np.generic | np.ndarray) -> ir.Value:
-        return self.editor.constant(f"{self.node.name}/constant", np.asarray(value))
+    def __getitem__(self, index: int) -> Any:
+        self.read.add(index)
+        return operand(self.node, index)
+
+    def inputs(self, count: int) -> list[Any]:
+        return [self[index] for index in range(count)]
+
+    def attr(self, name: str, default: Any = None) -> Any:
+        self.read.add(name)
+        return attribute(self.node, name, default)
+
+    def required(self, name: str) -> Any:
+        return (
+            self.attr(name) if name in self.node.attributes else self.refuse(f"it has no {name}.")
+        )
+
+    def attributes(self, *left_out: str) -> dict[str, Any]:
+        self.read.update(self.node.attributes.keys() - left_out)
+        return {name: given for name, given in self.node.attributes.items() if name not in left_out}
+
+    def wants(self, index: int) -> bool:
+        return index < len(self.node.outputs) and is_used(self.node.outputs[index])
+
+    def refuse(self, reason: str) -> NoReturn:
+        raise UnsupportedError(str(self.node.name), op_of(self.node), reason)
+
+    def shape(self, x: ir.Value) -> Shape:
+        shape = static_shape(x)
+        return self.refuse(f"the shape of '{x.name}' is not static.") if shape is None else shape
+
+    def rank(self, x: ir.Value) -> int:
+        return len(self.shape(x) if x.shape is None else x.shape)
+
+    def array(self, x: ir.Value) -> np.ndarray:
+        if (data := constant_of(x)) is None:
+            self.refuse(f"'{x.name}' is computed at run time. Fix it with --const if you can.")
+        return data
+
+    def constant(self, value: Any, dtype: Any = None) -> ir.Value:
+        """`dtype` is ONNX's."""
+        array = np.asarray(value, dtype and dtype.numpy())
+        return self.editor.constant(f"{self.node.name}/constant", array)
 
     def integers(self, values: int | Sequence[int]) -> ir.Value:
-        return self.constant(np.array(values, np.int64))
-
-    def add(self, op: str, inputs: Sequence[ir.Value], **attributes: object) -> ir.Value:
-        self.insert(self.editor.node(op, inputs, f"{self.node.name}/{op}", **attributes))
-        return self.nodes[-1].outputs[0]
+        return self.constant(values, ir.DataType.INT64)
 
     def insert(self, node: ir.Node) -> None:
         self.node.prepend(node)
         self.nodes.append(node)
 
+    def add(self, op: str, inputs: Sequence[Any], count: int = 1, **attributes: Any) -> ir.Value:
+        """A node with `count` outputs, whose types are left to the caller. Returns the first."""
+        node = self.editor.node(op, inputs, f"{self.node.name}/{op}", count, **attributes)
+        node.meta["origin"] = origin_of(self.node)
+        self.insert(node)
+        return node.outputs[0]
+
+    def op(self, op: str, *inputs: Any, **attributes: Any) -> ir.Value:
+        """As `add`, with inference. A number takes the last tensor's type, and a list is int64."""
+        like = [x.dtype for x in inputs if isinstance(x, ir.Value)][-1:] or [None]
+        values = [
+            x
+            if isinstance(x, ir.Value | None)
+            else self.integers(x)
+            if isinstance(x, list | tuple)
+            else self.constant(x, like[0] if type(x) in (int, float) else None)
+            for x in inputs
+        ]
+        while values and values[-1] is None:
+            values.pop()
+        result = self.add(op, values, **attributes)
+        infer_outputs(self.nodes[-1], self.opset)
+        return result
+
+    def formula(self, name: str, *operands: Any, **attributes: Any) -> ir.Value:
+        """An operator of ops/activations.py, which the model's opset need not have."""
+
+        def emit(op: Elementwise, inputs: Sequence[Any], given: Mapping[str, Any]) -> Any:
+            return self.op(op.onnx, *inputs, **given) if op.onnx and op.tensorrt else None
+
+        return evaluate(emit, BY_NAME[name], operands, **attributes)
+
+    def plus(self, x: ir.Value, *terms: ir.Value | None) -> ir.Value:
+        for term in filter(None, terms):
+            x = self.op("Add", x, term)
+        return x
+
+    def cast(self, x: ir.Value, dtype: Any) -> ir.Value:
+        return x if x.dtype == dtype else self.op("Cast", x, to=int(dtype))
+
+    def reshape(self, x: ir.Value, *shape: int) -> ir.Value:
+        return self.op("Reshape", x, shape)
+
+    def transpose(self, x: ir.Value, *perm: int) -> ir.Value:
+        return self.op("Transpose", x, perm=list(perm))
+
+    def clip(self, x: ir.Value, low: float, high: float) -> ir.Value:
+        if self.opset < 11:
+            return self.op("Clip", x, min=float(low), max=float(high))
+        return self.op("Clip", x, float(low), float(high))
+
+    def slice(self, x: ir.Value, axis: int, start: int, stop: int) -> ir.Value:
+        if (data := constant_of(x)) is not None:
+            return self.constant(data[(slice(None),) * (axis % data.ndim) + (slice(start, stop),)])
+        if self.opset < 10:
+            return self.op("Slice", x, starts=[start], ends=[stop], axes=[axis % self.rank(x)])
+        return self.op("Slice", x, [start], [stop], [axis])
+
+    def split(self, x: ir.Value, axis: int, sizes: Sequence[int]) -> list[ir.Value]:
+        ends = np.cumsum(sizes).tolist()
+        return [self.slice(x, axis, end - size, end) for size, end in zip(sizes, ends, strict=True)]
+
+    def reduce(self, op: str, x: ir.Value, axes: Sequence[int], keepdims: int = 1) -> ir.Value:
+        axes = [axis % self.rank(x) for axis in axes]
+        if self.opset < (13 if op == "ReduceSum" else 18):
+            return self.op(op, x, axes=axes, keepdims=keepdims)
+        return self.op(op, x, axes, keepdims=keepdims)
+
     def pick(self, x: ir.Value, axis: int, index: int) -> ir.Value:
-        return self.add("Gather", [x, self.integers(index)], axis=axis)
+        return self.op("Gather", x, self.integers(index), axis=axis)
+
+    def unsqueeze(self, x: ir.Value, *axes: int) -> ir.Value:
+        if self.opset < 13:
+            return self.op("Unsqueeze", x, axes=list(axes))
+        return self.op("Unsqueeze", x, axes)
 
     def stack(self, values: Sequence[ir.Value], axis: int) -> ir.Value:
-        if self.opset < 13:
-            parts = [self.add("Unsqueeze", [value], axes=[axis]) for value in values]
-        else:
-            axes = self.integers([axis])
-            parts = [self.add("Unsqueeze", [value, axes]) for value in values]
-        return self.add("Concat", parts, axis=axis)
-
-    def may_unroll(self, steps: int, body: ir.Graph) -> bool:
-        """If so, the steps are counted against the model's limit."""
-        size, meta = steps * max(sum(1 for _ in body.all_nodes()), 1), self.editor.model.meta
-        total = meta.get("unrolled", 0) + size
-        if (
-            0 < steps <= MOST_UNROLLED_STEPS
-            and size <= MOST_UNROLLED_NODES
-            and total <= MOST_UNROLLED_IN_ALL
-        ):
-            meta["unrolled"] = total
-            return True
-        if steps > 0:
-            give_up(self.node, "not_unrolled", f"its {steps:,} steps would make {size:,} nodes.")
-        return False
+        return self.op("Concat", *(self.unsqueeze(value, axis) for value in values), axis=axis)
 
     def call(self, body: ir.Graph, arguments: Sequence[ir.Value]) -> list[ir.Value]:
         """Add a copy of the body's nodes. Returns its results."""
@@ -73,7 +170,7 @@ class Builder:
         for parameter, argument in given.items():
             parameter.replace_all_uses_with(argument)
         for inner in ir.traversal.RecursiveGraphIterator(graph):
-            inner.name = self.editor.fresh_name(f"{self.node.name}/{inner.name or op_of(inner)}")
+            inner.name = self.editor.fresh_name(f"{self.node.name}/{inner.name or inner.op_type}")
             for value in (value for value in inner.outputs if value.name):
                 value.name = self.editor.fresh_name(f"{inner.name}_output")
         graph.remove(nodes)
@@ -82,14 +179,17 @@ class Builder:
         return results
 
 
-Rule = Callable[[Builder], Results | None]
+Rule = Callable[[Builder], ir.Value | Results | None]
+MICROSOFT = "com.microsoft"
 
 
-def decomposes(names: str, domain: str = "", traits: Trait = Trait.NONE) -> Callable[[Rule], Rule]:
-    """A rule returns a value for each of the node's outputs, or None to leave the node."""
+def decomposes(
+    names: str, domain: str = "", traits: Trait = Trait.NONE, **facts: Any
+) -> Callable[[Rule], Rule]:
+    """A rule returns the values for the node's outputs, or None to leave the node."""
 
     def register(rule: Rule) -> Rule:
-        define(names, traits, domain, decomposition=rule)
+        define(names, traits, domain, decomposition=rule, **facts)
         return rule
 
     return register

@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+from onnx_ir.passes import common
 
 from harness.ops.nodes import operands
+from harness.ops.registry import op_of
 
 
 def opset(model: ir.Model) -> int:
@@ -36,6 +38,14 @@ def reads(node: ir.Node) -> list[ir.Value]:
 def all_nodes(model: ir.Model) -> Iterator[ir.Node]:
     """Every node, those of subgraphs too."""
     return iter(ir.traversal.RecursiveGraphIterator(model.graph))
+
+
+def remove_dead_nodes(model: ir.Model) -> None:
+    common.RemoveUnusedNodesPass()(model)
+    # That pass drops trailing empty inputs, but ONNX's checker wants both of a Loop's.
+    for node in all_nodes(model):
+        if op_of(node) == "Loop" and len(node.inputs) < 2:
+            node.resize_inputs(2)
 
 
 def producers(node: ir.Node) -> list[ir.Node]:
@@ -89,10 +99,13 @@ class Editor:
         self.model.graph.register_initializer(value)
         return value
 
-    def node(self, op: str, inputs: Sequence[ir.Value], hint: str, **attributes: Any) -> ir.Node:
-        """A node with one output, not yet in a graph."""
-        node = ir.node(op, inputs, attributes, name=self.fresh_name(hint))
-        node.outputs[0].name = self.fresh_name(f"{hint}_output")
+    def node(
+        self, op: str, inputs: Sequence[ir.Value], hint: str, count: int = 1, **attributes: Any
+    ) -> ir.Node:
+        """A node with `count` outputs, not yet in a graph."""
+        node = ir.node(op, inputs, attributes, num_outputs=count, name=self.fresh_name(hint))
+        for value in node.outputs:
+            value.name = self.fresh_name(f"{hint}_output")
         return node
 
     def replace(self, node: ir.Node, results: Sequence[ir.Value | None]) -> None:

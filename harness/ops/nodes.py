@@ -68,3 +68,35 @@ def give_up(node: ir.Node, kind: str, reason: str) -> None:
 def origin_of(node: ir.Node) -> tuple[str, str]:
     """The name and operator of the user's node that this one is, or is a part of."""
     return node.meta.get("origin", (str(node.name), op_of(node)))
+
+
+def why_unknown(node: ir.Node) -> str:
+    """The refusal of an operator that has no converter, or whose decomposition gave up."""
+    if reason := node.meta.get("refusal"):
+        return str(reason)
+    if node.domain == "ai.onnx.ml":
+        return "the classical machine-learning operators of ai.onnx.ml do not compile."
+    if node.domain == "com.microsoft.nchwc":
+        return (
+            "ONNX Runtime laid it out for the processor on which the file was saved. Use the "
+            "original model, or save it at the level ORT_ENABLE_EXTENDED."
+        )
+    kind = (
+        f"a custom operator, from the domain '{node.domain}'" if node.domain else "not implemented"
+    )
+    inputs, outputs = (
+        ", ".join(f"{letter}{n}" for n in range(len(values)))
+        for letter, values in (("x", node.inputs), ("y", node.outputs))
+    )
+    attributes = f" <{', '.join(node.attributes)}>" if node.attributes else ""
+    return (
+        f"it is {kind}. Cut the model before it with --outputs, or write it as an ONNX function "
+        "and add --define OPS.onnxtxt:\n"
+        f'  <domain: "{node.domain}", opset_import: ["" : 17]>\n'
+        f"  {node.op_type}{attributes} ({inputs}) => ({outputs}) {{ y0 = ... }}"
+    )
+
+
+def names_of(node: ir.Node) -> set[str]:
+    """What a flag may call it: its name or operator, or those of the node that it is a part of."""
+    return {str(node.name), op_of(node), *origin_of(node)}

@@ -45,7 +45,7 @@ class Trait(Flag):
     SHAPE_ARITHMETIC = auto()  # Exporters compute sizes with it.
     DATA_DEPENDENT_SHAPE = auto()
     HOST_ONLY = auto()
-    HAS_CONVERTER = auto()  # That is faster or more exact than ONNX's function for it.
+    HAS_CONVERTER = auto()  # Ours is faster or more exact than ONNX's function for it.
     EPILOGUE = auto()  # A fused kernel can apply it as it stores.
 
 

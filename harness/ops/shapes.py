@@ -11,7 +11,7 @@ import onnx_ir as ir
 from harness.errors import InputError, UnsupportedError
 from harness.ops.einsum import einsum_shape
 from harness.ops.graph import subgraphs
-from harness.ops.nodes import attribute, constant_of, operands, static_shape
+from harness.ops.nodes import attribute, constant_of, operands, static_shape, why_unknown
 from harness.ops.registry import define, lookup, op_of
 from harness.ops.resampling import scaled_shape, scales_of
 from harness.support.options import format_shape
@@ -46,7 +46,9 @@ def is_known(node: ir.Node, opset: int) -> bool:
 
 def _infer_from_schema(node: ir.Node, opset: int) -> None:
     if (schema := schema_of(node, opset)) is None:
-        raise UnsupportedError(str(node.name), op_of(node), f"opset {opset} has no such operator.")
+        is_later = onnx.defs.has(node.op_type)
+        reason = f"opset {opset} has no such operator." if is_later else why_unknown(node)
+        raise UnsupportedError(str(node.name), node.op_type, reason)
     types, data = {}, {}
     for value in operands(node):
         types[str(value.name)] = ir.serde.serialize_value(value).type

@@ -58,7 +58,8 @@ define("MeanVarianceNormalization", _NORMALISES, schema_from=9)
 define("LpNormalization RMSNormalization", _NORMALISES)
 
 define(
-    "RandomNormal RandomNormalLike RandomUniform RandomUniformLike Bernoulli Multinomial", T.RANDOM
+    "RandomNormal RandomNormalLike RandomUniform RandomUniformLike Bernoulli Multinomial",
+    T.RANDOM | T.HAS_CONVERTER,
 )
 define("CastLike Clip Range", T.HAS_CONVERTER)
 define("Clip Concat Gemm MatMul Max Mean Min Mod Sum", T.SAME_TYPES)

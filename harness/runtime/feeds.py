@@ -16,7 +16,7 @@ _HOST_DEVICES = (1, 3)  # DLPack's CPU and pinned memory.
 
 def specialisation_for(builds: Sequence[Artifact], feeds: Mapping[str, Any]) -> int:
     """Other faults of the feeds are left for `ordered_inputs` to name."""
-    specs = [build.manifest.inputs for build in builds]
+    specs = [build.manifest.user_inputs for build in builds]
     if len(specs) == 1 or not all(_has_shape(feeds, spec.name) for spec in specs[0]):
         return 0
     given = {spec.name: tuple(feeds[spec.name].shape) for spec in specs[0]}

@@ -1,5 +1,6 @@
 """What `harness.load` returns."""
 
+import itertools
 import threading
 from collections.abc import Iterable, Mapping
 from typing import Any, Protocol, Self
@@ -7,6 +8,7 @@ from typing import Any, Protocol, Self
 from harness.artifact.store import Artifact
 from harness.errors import InputError, explaining_out_of_memory
 from harness.ops.dtypes import TensorSpec
+from harness.ops.random_state import RANDOM_STATE, random_state
 from harness.runtime.checks import Checker, require_guards
 from harness.runtime.feeds import ordered_inputs, specialisation_for
 from harness.runtime.tail import HostTail
@@ -36,16 +38,17 @@ class Session:
         ]
         self._checkers = [Checker(build.manifest) for build in self._builds]
         self._positions = {spec.name: n for n, spec in enumerate(artifact.manifest.outputs)}
+        self._calls = itertools.count() if RANDOM_STATE in artifact.manifest.inputs else None
         self._lock, self._is_open = threading.Lock(), True
 
     @property
     def shapes(self) -> list[dict[str, tuple[int, ...]]]:
         """The input shapes of each specialisation."""
-        return [{s.name: s.shape for s in build.manifest.inputs} for build in self._builds]
+        return [{s.name: s.shape for s in build.manifest.user_inputs} for build in self._builds]
 
     def get_inputs(self) -> list[TensorSpec]:
         """Those of the first specialisation, as are `get_outputs`."""
-        return list(self.artifact.manifest.inputs)
+        return self.artifact.manifest.user_inputs
 
     def get_outputs(self) -> list[TensorSpec]:
         return list(self.artifact.manifest.outputs)
@@ -68,6 +71,8 @@ class Session:
         wanted = self._wanted(output_names)
         chosen = specialisation_for(self._builds, input_feed)
         manifest = self._builds[chosen].manifest
+        if self._calls and isinstance(input_feed, Mapping):
+            input_feed = {**random_state(next(self._calls)), **input_feed}
         inputs, guards = ordered_inputs(manifest.inputs, input_feed), manifest.guards
         if on_device and (manifest.tail or guards):
             raise InputError("This model ends on the host, so its results cannot stay on a GPU.")

@@ -20,6 +20,8 @@ def digest(data: Any) -> str:
     def plain(item: Any) -> Any:
         if isinstance(item, np.ndarray | np.generic):
             return str(item.dtype), item.shape, hashlib.sha256(item.tobytes()).hexdigest()
+        if isinstance(item, bytes):
+            return hashlib.sha256(item).hexdigest()
         if isinstance(item, datetime.date | datetime.time):  # TOML has them.
             return item.isoformat()
         raise TypeError(f"A {type(item).__name__} cannot be part of a cache key.")

@@ -29,6 +29,13 @@ Shapes = Mapping[str, Sequence[int] | Sequence[Sequence[int]]]
 Feeds = dict[str, np.ndarray]
 
 
+class Definition(NamedTuple):
+    """A file of ONNX functions. It is binary if its name ends in .onnx, and otherwise text."""
+
+    name: str
+    content: bytes
+
+
 @dataclass(frozen=True)
 class ModelOptions:
     """How to turn a model into a static graph. The same for every target."""
@@ -41,6 +48,7 @@ class ModelOptions:
     pin_if: Mapping[str, str] = field(default_factory=dict)
     dense: bool = False
     keep_fp32: Sequence[str] = ()
+    define: Sequence[Definition] = ()
 
     def __post_init__(self) -> None:
         require_choice("precision", self.precision, PRECISIONS)
@@ -164,3 +172,19 @@ def parse_constants(flags: Iterable[str]) -> dict[str, Any]:
                 "Write it as NAME=0.5, NAME=true, NAME=[480,640] or NAME=values.npy."
             ) from error
     return constants
+
+
+def read_definitions(given: Any) -> list[Definition]:
+    """From one or several of: a path, ONNX text, or a ModelProto with functions."""
+    found = []
+    for item in given if isinstance(given, list | tuple) else [given]:
+        if hasattr(item, "functions"):
+            found.append(Definition("model.onnx", item.SerializeToString()))
+        elif isinstance(item, str) and "=>" in item:
+            found.append(Definition("the given text", item.encode()))
+        else:
+            try:
+                found.append(Definition(str(item), Path(item).read_bytes()))
+            except (OSError, TypeError) as error:
+                raise InputError(f"--define: cannot read {item}: {error}") from error
+    return found

@@ -10,7 +10,10 @@ from harness.frontend.guards import drop_guards
 from harness.frontend.passes.break_cycles import break_cycles
 from harness.frontend.prepare import count_operators, prepare
 from harness.ops.dtypes import TensorSpec
+from harness.ops.graph import all_nodes
 from harness.ops.nodes import constant_of, spec_of
+from harness.ops.random_state import RANDOM_STATE
+from harness.ops.registry import Trait, has
 from harness.support.diagnostics import Diagnostics, Finding
 from harness.support.options import ModelOptions
 from harness.support.staging import staged_beside
@@ -39,20 +42,24 @@ class _MismatchError(Exception):
 def simplify(
     path: Path, output: Path, options: ModelOptions, dissolve_splits: bool, strict: bool = False
 ) -> Simplified:
-    diagnostics, model = Diagnostics(), source.load(path)
+    diagnostics, model = Diagnostics(), source.load(path, options.define)
     before = count_operators(model)
     fixed = [value for value in model.graph.inputs if value.name in options.constants]
-    prepare(model, options, diagnostics)
+    prepare(model, options, diagnostics, keep_random=True)
     drop_guards(model)
     if strict:
         diagnostics.require_no_findings()
     if dissolve_splits:
         break_cycles(model)
     inputs: list[TensorSpec] = list(map(spec_of, model.graph.inputs))
+    inputs += [RANDOM_STATE] * any(has(node, Trait.RANDOM) for node in all_nodes(model))
     outputs = [str(value.name) for value in model.graph.outputs]
     constants = {str(v.name): data for v in fixed if (data := constant_of(v)) is not None}
     rewriting = {"pin_if": options.pin_if, "dense": options.dense, "keep_fp32": options.keep_fp32}
-    original, check = Reference(path, inputs, outputs, constants, rewriting=rewriting), None
+    original, check = (
+        Reference(path, inputs, outputs, constants, rewriting=rewriting, define=options.define),
+        None,
+    )
     samples = checked_samples(model, list(options.samples))
     written: str | None = str(output)
     try:

@@ -13,11 +13,14 @@ from tests.support import check_build, save
 CASES = sorted(path.stem for path in Path(__file__).parent.glob("*.onnxtxt"))
 POSITIVE = {"integer_div_emulated", "newton_loop"}
 NOT_FINITE = {"not_less_nan", "relu_nan", "times_zero"}
+UNSIGNED = {"ms_qlinear_add_pool_gemm", "noise_scaled_by_input"}
 # Each case runs on the target that it is most likely to break. The slow tests cover the others.
 QUICK = {
     "integer_div_emulated": "cuda",
     "less_or_equal_opset14_mask_then_conv": "trt",
     "reduce_max_classes_cuda": "cuda",
+    "ms_attention": "trt",
+    "ms_matmul_nbits": "cuda",
     "siblings_out_of_order": "cuda",
     "trt_conv1d_to_one_channel": "trt",
 }
@@ -48,5 +51,8 @@ def test_matches_onnxruntime_with_nothing_in_numpy(tmp_path, case, target):
     specs = list(map(spec_of, source.load(path).graph.inputs))
     feeds = [{spec.name: sample(case, spec, random) for spec in specs} for _ in range(3)]
     report, session = check_build(path, tmp_path, target, feeds)
-    assert (session.artifact.manifest.tail, report.fallback) == (None, [])
-    assert len(report.regions) == (target == "trt")
+    assert session.artifact.manifest.tail is None
+    if target == "trt" and case in UNSIGNED:
+        assert all("does not compute in uint" in node.reason for node in report.fallback)
+    else:
+        assert (report.fallback, len(report.regions)) == ([], target == "trt")

@@ -7,7 +7,7 @@ from functools import partial
 import onnx_ir as ir
 
 from harness.ops.graph import consumers, producers, reachable
-from harness.ops.nodes import constant_of, is_constant, operand, operands, static_shape
+from harness.ops.nodes import constant_of, is_constant, operand, operands, origin_of, static_shape
 from harness.ops.registry import Trait, has, op_of
 
 _ROUNDINGS = frozenset({"Floor", "Ceil", "Round"})
@@ -31,6 +31,7 @@ def fp16_candidates(graph: ir.Graph) -> set[ir.Node]:
         if has(node, Trait.FP16_SAFE)
         and node.outputs[0].dtype == ir.DataType.FLOAT
         and node not in sensitive
+        and not has(origin_of(node)[1], Trait.RANDOM)
         and not _is_quantised(node)
         and not _moves_fp32_only(node, sensitive)
     }

@@ -5,7 +5,6 @@ from collections.abc import Callable
 
 import numpy as np
 import onnx_ir as ir
-from onnx_ir.passes import common
 
 from harness.artifact.manifest import GUARD_PREFIX
 from harness.errors import InputError
@@ -14,8 +13,9 @@ from harness.frontend.analysis.checks import required_check
 from harness.frontend.analysis.integers import IntegerUse, integer_use
 from harness.frontend.guards import is_guard
 from harness.ops.checks import Check
-from harness.ops.graph import reads
+from harness.ops.graph import reads, remove_dead_nodes
 from harness.ops.nodes import static_shape
+from harness.ops.random_state import RANDOM_STATE, random_state
 from harness.ops.registry import Trait, has
 from harness.support.options import Feeds, Shape, format_shape
 
@@ -60,7 +60,7 @@ def _checker(model: ir.Model) -> Callable[[Feeds], str | None]:
         return lambda feeds: None
     conditions = _conditions(cut := model.clone())
     cut.graph.outputs[:] = dict.fromkeys(value for value, _ in conditions)
-    common.RemoveUnusedNodesPass()(cut)
+    remove_dead_nodes(cut)
     try:
         session = ort.open_session(cut, optimise=False)
     except ort.OrtError:
@@ -113,6 +113,8 @@ def _shape_of(value: ir.Value) -> Shape:
 
 def sample_tensor(value: ir.Value, shape: Shape, seed: int, position: int) -> np.ndarray:
     assert value.dtype is not None
+    if value.name == RANDOM_STATE.name:
+        return random_state(seed, True)[RANDOM_STATE.name]
     random, dtype = np.random.default_rng([seed, position]), value.dtype.numpy()
     if value.dtype.is_floating_point():
         data = _floats(random, shape, seed)
@@ -204,6 +206,7 @@ def _mask(shape: Shape, seed: int) -> np.ndarray:
 
 def checked_samples(model: ir.Model, samples: list[Feeds]) -> list[Feeds]:
     """The user's samples, reduced to the model's inputs, with their shapes and types checked."""
+    samples = [random_state(n, True) | sample for n, sample in enumerate(samples)]
     for sample in samples:
         for value in model.graph.inputs:
             assert value.dtype is not None

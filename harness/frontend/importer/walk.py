@@ -16,7 +16,7 @@ from harness.frontend.importer.node import CONVERTERS, Node, numpy_type
 from harness.ops.cost import flops
 from harness.ops.dtypes import DTYPES
 from harness.ops.graph import inner_nodes, opset
-from harness.ops.nodes import constant_of, is_used, operands, origin_of, static_shape
+from harness.ops.nodes import constant_of, is_used, operands, origin_of, static_shape, why_unknown
 from harness.support.options import format_shape
 from harness.support.relax.dataflow import Binding, Emitter, sequence
 from harness.support.relax.exprs import Expr, constant, dtype_of, shape_of
@@ -166,10 +166,8 @@ class _Walk:
 
     def _convert(self, node: Node) -> list[Expr]:
         source = node.source
-        if source.domain != "":
-            node.refuse(f"it is a custom operator, from the domain '{source.domain}'.")
         if node.op != "If" and node.op not in CONVERTERS:
-            node.refuse("this operator is not implemented. --outputs can cut the model before it.")
+            node.refuse(why_unknown(source))
         for value in (*operands(source), *filter(is_used, source.outputs)):
             if not isinstance(value.type, ir.TensorType) or numpy_type(value) not in DTYPES:
                 node.refuse(f"'{value.name}' has the type {value.type}, which does not compile.")

@@ -13,7 +13,6 @@ from collections.abc import Mapping
 
 import numpy as np
 import onnx_ir as ir
-from onnx_ir.passes import common
 
 from harness.artifact.manifest import GUARD_PREFIX
 from harness.errors import InputError
@@ -22,9 +21,10 @@ from harness.frontend.analysis.shape_inputs import measure_outputs
 from harness.frontend.ort import evaluate_node
 from harness.frontend.passes.legalise_types import legalise_types
 from harness.host.elementwise import truncated_quotient
+from harness.ops.builder import Results
 from harness.ops.decompositions import decompose
 from harness.ops.dtypes import byte_size
-from harness.ops.graph import Editor, opset, subgraphs
+from harness.ops.graph import Editor, opset, remove_dead_nodes, subgraphs
 from harness.ops.nodes import (
     attribute,
     constant_of,
@@ -53,7 +53,7 @@ def fold_constants(
             f"--pin-if: {', '.join(folder.pins)} lies in a branch or loop that is not pinned."
         )
     model.graph.outputs.extend(folder.guards)
-    common.RemoveUnusedNodesPass()(model)
+    remove_dead_nodes(model)
 
 
 class _Folder:
@@ -91,9 +91,7 @@ class _Folder:
                 main.register_initializer(graph.initializers.pop(name))
 
     def _visit(self, node: ir.Node, certain_to_run: bool) -> None:
-        if node.domain != "":
-            infer_outputs(node, self.opset)
-        elif op_of(node) == "If" and node.name in self.pins and certain_to_run:
+        if op_of(node) == "If" and node.name in self.pins and certain_to_run:
             self._pin(node, self.pins.pop(node.name))
         elif op_of(node) == "If" and (condition := constant_of(node.inputs[0])) is not None:
             taken = attribute(node, "then_branch" if condition.all() else "else_branch")
@@ -101,7 +99,7 @@ class _Folder:
         elif op_of(node) == "Constant":
             self._replace_with_constants(node, [_constant_payload(node)])
         else:
-            for body in subgraphs(node):
+            for body in subgraphs(node) if node.domain == "" else ():
                 _type_parameters(node, body, self.opset)
                 self.sweep(body, certain_to_run=False)
             if expansion := decompose(node, self.editor):
@@ -116,7 +114,7 @@ class _Folder:
         self,
         node: ir.Node,
         nodes: list[ir.Node],
-        results: list[ir.Value | None],
+        results: Results,
         certain_to_run: bool,
     ) -> None:
         aliases = [output.name for output in node.outputs if output.is_graph_output()]
@@ -167,7 +165,12 @@ class _Folder:
         self.editor.replace(node, constants)
 
     def _evaluate(self, node: ir.Node) -> list[np.ndarray | None] | None:
-        if has(node, Trait.RANDOM) or op_of(node) in _NEVER_FOLDED or subgraphs(node):
+        if (
+            node.domain
+            or has(node, Trait.RANDOM)
+            or op_of(node) in _NEVER_FOLDED
+            or subgraphs(node)
+        ):
             return None
         if has(node, Trait.READS_SHAPE):
             sizes = _queried_sizes(node)

@@ -8,6 +8,7 @@ that a float64 chain is narrowed once, at its end.
 import numpy as np
 import onnx_ir as ir
 
+from harness.ops.builder import Builder
 from harness.ops.graph import Editor
 from harness.ops.nodes import constant_of, is_constant, operand, operands
 from harness.ops.registry import Trait, has, op_of
@@ -21,19 +22,15 @@ def legalise_types(node: ir.Node, editor: Editor, diagnostics: Diagnostics) -> N
         # ONNX allows int32 here, and its own shape inference does not.
         node.replace_input_with(3, editor.constant(f"{node.name}/axes", axes.astype(np.int64)))
     elif op_of(node) == "STFT":
-        _add_parts_axis(node, editor)
+        _add_parts_axis(Builder(node, editor))
     elif has(node, Trait.SAME_TYPES):
         _narrow_float64_constants(node, editor, diagnostics)
 
 
-def _add_parts_axis(node: ir.Node, editor: Editor) -> None:
+def _add_parts_axis(g: Builder) -> None:
     """PyTorch gives a real signal as [batch, samples], which ONNX Runtime accepts."""
-    signal = operands(node)[0]
-    if signal.shape is not None and len(signal.shape) == 2:
-        axes = editor.constant(f"{node.name}/axes", np.array([2], np.int64))
-        node.prepend(wider := editor.node("Unsqueeze", [signal, axes], f"{node.name}/parts"))
-        wider.outputs[0].type, wider.outputs[0].shape = signal.type, ir.Shape([*signal.shape, 1])
-        node.replace_input_with(0, wider.outputs[0])
+    if g[0].shape is not None and len(g[0].shape) == 2:
+        g.node.replace_input_with(0, g.unsqueeze(g[0], 2))
 
 
 def _legalise_range(node: ir.Node, editor: Editor, diagnostics: Diagnostics) -> None:

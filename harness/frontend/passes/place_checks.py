@@ -9,7 +9,6 @@ import math
 from dataclasses import dataclass, replace
 
 import onnx_ir as ir
-from onnx_ir.passes import common
 
 from harness.artifact.manifest import GUARD_PREFIX
 from harness.errors import UnsupportedError
@@ -18,7 +17,7 @@ from harness.frontend.analysis.host import host_reasons
 from harness.frontend.analysis.intervals import Intervals, contains, type_range
 from harness.frontend.guards import is_guard
 from harness.ops.checks import Check
-from harness.ops.graph import subgraphs
+from harness.ops.graph import remove_dead_nodes, subgraphs
 from harness.ops.nodes import constant_of, is_integer, is_used, operands, static_shape
 from harness.ops.registry import Trait, has, op_of
 
@@ -45,7 +44,7 @@ def place_checks(model: ir.Model, clamp_indices: bool) -> list[Check]:
     placer.walk(model.graph, set())
     if placer.proven_guards:
         model.graph.outputs[:] = [v for v in model.graph.outputs if v not in placer.proven_guards]
-        common.RemoveUnusedNodesPass()(model)
+        remove_dead_nodes(model)
     model.meta["checks"] = placer.checks
     return placer.checks
 

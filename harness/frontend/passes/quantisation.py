@@ -6,18 +6,17 @@ becomes a division, a rounding, a clip and a multiplication.
 
 import numpy as np
 import onnx_ir as ir
-from onnx_ir.passes import common
 
 from harness.frontend.analysis.quantisation import DEQUANTISE, QUANTISE, is_asymmetric, is_symmetric
 from harness.frontend.ort import evaluate_node
-from harness.ops.graph import Editor, all_nodes, opset
+from harness.ops.builder import Builder
+from harness.ops.graph import Editor, all_nodes, opset, remove_dead_nodes
 from harness.ops.nodes import (
     attribute,
     constant_of,
     is_constant,
     operand,
     operands,
-    origin_of,
     static_shape,
 )
 from harness.ops.registry import op_of
@@ -51,7 +50,7 @@ def lower_quantisation(model: ir.Model, runs_int8: bool, diagnostics: Diagnostic
                 editor.replace(node, [editor.constant(f"{node.name}/folded", results[0])])
         elif op_of(node) == DEQUANTISE and (source := operands(node)[0].producer()):
             _as_arithmetic(source, node, editor)
-    common.RemoveUnusedNodesPass()(model)
+    remove_dead_nodes(model)
 
 
 def _parameters(node: ir.Node) -> tuple[np.ndarray, np.ndarray] | None:
@@ -73,15 +72,13 @@ def _as_arithmetic(quantise: ir.Node, dequantise: ir.Node, editor: Editor) -> No
     is_plain = value.dtype == dequantise.outputs[0].dtype == ir.DataType.FLOAT
     if there is None or back is None or not is_plain or kind is None or not kind.is_integer():
         return
-    low, high = (np.float32(limit) - there[1] for limit in (kind.min, kind.max))
-    chain = [("Div", there[0]), ("Round", None), ("Max", low), ("Min", high)]
-    if np.any(shift := there[1] - back[1]):
+    g, (scale, zero) = Builder(dequantise, editor), there
+    low, high = (np.float32(limit) - zero for limit in (kind.min, kind.max))
+    # These nodes are only imported, so they need not be in the model's opset.
+    chain = [("Div", scale), ("Round", None), ("Max", low), ("Min", high)]
+    if np.any(shift := zero - back[1]):
         chain.append(("Add", shift))
     for op, number in (*chain, ("Mul", back[0])):
-        extra = [] if number is None else [editor.constant("step", np.asarray(number))]
-        node = editor.node(op, [value, *extra], f"{dequantise.name}/{op}")
-        node.meta["origin"] = origin_of(dequantise)
-        dequantise.prepend(node)
-        node.outputs[0].type, node.outputs[0].shape = value.type, value.shape
-        value = node.outputs[0]
+        result = g.add(op, [value] if number is None else [value, g.constant(number)])
+        result.type, result.shape, value = value.type, value.shape, result
     editor.replace(dequantise, [value])

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 import onnx_ir as ir
-from onnx_ir.passes import common
 
+from harness.ops.graph import remove_dead_nodes
 from harness.ops.nodes import is_used
 from harness.support.diagnostics import Diagnostics
 from harness.support.options import require_choice
@@ -17,6 +17,6 @@ def select_outputs(model: ir.Model, names: Sequence[str], diagnostics: Diagnosti
     for name in names:
         require_choice("tensor", name, values)
     graph.outputs[:] = [values[name] for name in dict.fromkeys(names)]
-    common.RemoveUnusedNodesPass()(model)
+    remove_dead_nodes(model)
     graph.inputs[:] = [value for value in graph.inputs if is_used(value)]
     diagnostics.rewrote("selected_outputs", None, f"The model is cut at: {', '.join(names)}.")

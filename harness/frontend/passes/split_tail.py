@@ -5,14 +5,13 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-from onnx_ir.passes import common
 
 from harness.errors import UnsupportedError
 from harness.frontend.analysis.host import host_reasons
 from harness.frontend.guards import is_guard
 from harness.host import OPERATORS, Program
-from harness.ops.graph import inner_nodes, opset, reads
-from harness.ops.nodes import attribute, constant_of, is_used, static_shape
+from harness.ops.graph import inner_nodes, opset, reads, remove_dead_nodes
+from harness.ops.nodes import attribute, constant_of, is_used, static_shape, why_unknown
 from harness.ops.registry import op_of
 
 # What the host's version of an operator does not do: an attribute, and the values that it takes.
@@ -58,7 +57,7 @@ def split_tail(model: ir.Model, reasons: dict[ir.Node, str] | None = None) -> Ta
         for index in range(len(node.inputs)):
             node.replace_input_with(index, None)
     graph.remove(list(reasons))
-    common.RemoveUnusedNodesPass()(model)
+    remove_dead_nodes(model)
     return Tail(program, reasons)
 
 
@@ -101,7 +100,7 @@ class _Writer:
     def _obstacle(self, node: ir.Node) -> str | None:
         op, cut = op_of(node), "--outputs can cut the model before it."
         if node.domain != "":
-            return f"it is a custom operator, from the domain '{node.domain}'. {cut}"
+            return why_unknown(node)
         for value in filter(is_used, node.outputs):
             if (
                 value.dtype is not None and value.dtype.numpy().isbuiltin != 1

@@ -7,14 +7,13 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 import onnx_ir as ir
-from onnx_ir.passes import common
 
 from harness.frontend.analysis.host import host_reasons
 from harness.frontend.analysis.precision import fp16_candidates
 from harness.frontend.analysis.ranges import scan_ranges
-from harness.ops.graph import Editor
-from harness.ops.nodes import constant_of, operands
-from harness.ops.registry import Trait, has, op_of
+from harness.ops.graph import Editor, remove_dead_nodes
+from harness.ops.nodes import constant_of, names_of, operands
+from harness.ops.registry import Trait, has
 from harness.support.diagnostics import Diagnostics
 from harness.support.options import Feeds
 
@@ -37,7 +36,7 @@ def choose_halves(
     """`kept` names nodes or operators that stay in FP32."""
     graph, peaks = model.graph, scan_ranges(model, samples)
     candidates = fp16_candidates(graph) - host_reasons(graph).keys()
-    candidates -= {node for node in graph if node.name in kept or op_of(node) in kept}
+    candidates -= {node for node in graph if names_of(node).intersection(kept)}
     return [node for node in graph if node in candidates and _fits(node, peaks, diagnostics)]
 
 
@@ -52,7 +51,7 @@ def narrow(model: ir.Model, chosen: Sequence[ir.Node]) -> None:
         for value in node.outputs:
             if value.dtype == ir.DataType.FLOAT:
                 halves[_widen_for_consumers(value, node, editor)] = value
-    common.RemoveUnusedNodesPass()(model)
+    remove_dead_nodes(model)
 
 
 def _float_operands(node: ir.Node) -> list[ir.Value]:

@@ -6,8 +6,25 @@ import numpy as np
 import onnx_ir as ir
 
 from harness.ops.builder import Builder, Results, decomposes
-from harness.ops.nodes import attribute, constant_of, operand, operands, static_shape
-from harness.ops.registry import op_of
+from harness.ops.nodes import attribute, constant_of, give_up, operand, operands, static_shape
+from harness.ops.registry import Trait, has, op_of
+
+MOST_UNROLLED_NODES, MOST_UNROLLED_STEPS = 4096, 64
+MOST_UNROLLED_IN_ALL = 20_000  # Nested loops multiply.
+
+
+def may_unroll(builder: Builder, steps: int, body: ir.Graph) -> bool:
+    """If so, its nodes are counted against the model's limit."""
+    nodes, meta = list(body.all_nodes()), builder.editor.model.meta
+    if steps <= 0 or any(has(node, Trait.RANDOM) for node in nodes):
+        return False  # Each copy of a seeded node would draw the same numbers.
+    size = steps * max(len(nodes), 1)
+    total = meta.get("unrolled", 0) + size
+    if steps > MOST_UNROLLED_STEPS or size > MOST_UNROLLED_NODES or total > MOST_UNROLLED_IN_ALL:
+        give_up(builder.node, "not_unrolled", f"its {steps:,} steps would make {size:,} nodes.")
+        return False
+    meta["unrolled"] = total
+    return True
 
 
 @decomposes("Loop")
@@ -21,7 +38,7 @@ def _loop(builder: Builder) -> Results | None:
         return [*carried]
     if count is None or not starts or not always_continues(body):
         return None
-    if not builder.may_unroll(count.item(), body):
+    if not may_unroll(builder, count.item(), body):
         return None
     for step in range(count.item()):
         fixed = [builder.integers(step), builder.constant(np.True_)]
@@ -50,7 +67,7 @@ def _scan(builder: Builder) -> Results | None:
         return list(zip(*lists, strict=True))
 
     reading, shape = ways("input", len(inputs) - state), static_shape(inputs[state])
-    if shape is None or not builder.may_unroll(shape[reading[0][0]], attribute(node, "body")):
+    if shape is None or not may_unroll(builder, shape[reading[0][0]], attribute(node, "body")):
         return None
     carried, columns = _scan_steps(builder, inputs, reading, shape[reading[0][0]])
     writing = zip(columns, ways("output", len(columns)), strict=True)
@@ -69,7 +86,7 @@ def _batched_scan(builder: Builder) -> Results | None:
     lengths = np.full(batch, steps) if given is None else constant_of(given)
     if lengths is None or lengths.shape != (batch,) or not all((lengths > 0) & (lengths <= steps)):
         return None
-    if not batch or not all(builder.may_unroll(int(n), attribute(node, "body")) for n in lengths):
+    if not batch or not all(may_unroll(builder, int(n), attribute(node, "body")) for n in lengths):
         return None
     reading, items = [(0, back) for back in attribute(node, "directions", [0] * count)], []
     for index, length in enumerate(lengths.tolist()):

@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from harness.ops.builder import MOST_UNROLLED_NODES, Builder, Results, decomposes
+from harness.ops.builder import Builder, Results, decomposes
+from harness.ops.decompositions.loops import MOST_UNROLLED_NODES, may_unroll
 from harness.ops.graph import subgraphs
 from harness.ops.nodes import attribute, constant_of, operand, operands, static_shape
 from harness.ops.registry import op_of
@@ -131,7 +132,7 @@ def _map(builder: Builder) -> Results | None:
     columns = [
         (_elements(x) or []) if isinstance(x.type, ir.SequenceType) else [x] * count for x in inputs
     ]
-    if any(len(column) != count for column in columns) or not builder.may_unroll(count, body):
+    if any(len(column) != count for column in columns) or not may_unroll(builder, count, body):
         return None
     rows = [
         builder.call(body, [_tensor(builder, element) for element in row])

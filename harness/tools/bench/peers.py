@@ -11,7 +11,6 @@ import onnxruntime
 
 from harness.artifact.manifest import Manifest
 from harness.errors import MachineError
-from harness.frontend import source
 from harness.frontend.guards import drop_guards
 from harness.frontend.prepare import prepare
 from harness.support.diagnostics import Diagnostics
@@ -26,7 +25,7 @@ def open_peers(reference: Reference, manifest: Manifest, threads: int) -> list[R
     """GPU peers get the artifact's precision; those on the CPU always have the original model."""
 
     def on_the_cpu(name: str) -> Runner:
-        return reference.runner(name, reference.open(threads=threads, spin=True))
+        return reference.runner(name, reference.open(False, threads=threads, spin=True))
 
     openers: dict[str, Opener] = {"ONNX Runtime CPU": on_the_cpu}
     openers["OpenVINO CPU"] = partial(_openvino, reference, manifest, threads)
@@ -67,8 +66,8 @@ def can_only_use_the_cpu() -> bool:
 
 def static_model(reference: Reference, manifest: Manifest) -> bytes:
     """The same static graph, casts and all, so that only the back ends differ."""
-    model, shapes = source.load(reference.path), {spec.name: spec.shape for spec in manifest.inputs}
+    model, shapes = reference.load(), {spec.name: spec.shape for spec in manifest.inputs}
     options = ModelOptions(shapes, reference.constants, reference.outputs, manifest.precision)
-    prepare(model, replace(options, **reference.rewriting), Diagnostics())
+    prepare(model, replace(options, **reference.rewriting), Diagnostics(), keep_random=True)
     drop_guards(model)
     return ir.to_proto(model).SerializeToString()

@@ -1,9 +1,11 @@
 """Verifying artifacts, and then timing them beside their peers."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from harness.artifact.store import Artifact
 from harness.errors import CheckError, InputError, MachineError
+from harness.ops.random_state import RANDOM_STATE
 from harness.runtime.feeds import specialisation_for
 from harness.runtime.loading import open_executors
 from harness.runtime.session import Session
@@ -40,7 +42,8 @@ def bench(
     sessions, peers = _open_artifacts(artifacts, result), dict[str, Runner]()
     ours = [Runner.of(path, session) for path, session in sessions.items()]
     reference = Reference.of(artifacts[ours[0].name], model)
-    feeds = samples[0] if samples else reference.samples()[0]
+    given = samples[0] if samples else reference.samples()[0]
+    feeds = {name: array for name, array in given.items() if name != RANDOM_STATE.name}
 
     def check(runner: Runner, artifact: Artifact) -> Verification:
         return verify(runner, reference, Tolerance.of(artifact.manifest), samples)
@@ -52,12 +55,17 @@ def bench(
         result.warnings += outcome.warnings
     by_precision = {artifacts[r.name].manifest.precision: artifacts[r.name] for r in ours}
     for artifact in by_precision.values():
-        for peer in open_peers(reference, artifact.manifest, result.threads):
+        # Peers draw their own random numbers, so their results cannot be compared.
+        manifest = replace(artifact.manifest, inputs=artifact.manifest.user_inputs)
+        for peer in open_peers(
+            replace(reference, inputs=manifest.inputs), manifest, result.threads
+        ):
             if isinstance(peer, Skipped):
                 result.skipped.append(peer)
                 continue
             try:
-                if peer.name not in peers and not (outcome := check(peer, artifact)).passed:
+                is_checked = peer.name not in peers and not reference.is_random
+                if is_checked and not (outcome := check(peer, artifact)).passed:
                     result.warnings.append(f"{peer.name} is out of tolerance: {_fault(outcome)}.")
                 peers.setdefault(peer.name, peer)
             except Exception as error:  # Each library fails in its own way.
@@ -84,7 +92,7 @@ def _timed_part(path: str, samples: Sequence[Feeds], result: Benchmark) -> Artif
     builds = Artifact.open(path).specialisations
     chosen = builds[specialisation_for(builds, samples[0]) if samples else 0]
     if builds[1:] and not samples:
-        shapes = format_shapes({spec.name: spec.shape for spec in chosen.manifest.inputs})
+        shapes = format_shapes({spec.name: spec.shape for spec in chosen.manifest.user_inputs})
         result.warnings.append(f"{path} is timed at {shapes}. --inputs chooses other shapes.")
     return chosen
 

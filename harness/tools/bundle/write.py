@@ -29,7 +29,7 @@ def write_bundle(
     builds = artifact.specialisations
     build = builds[specialisation_for(builds, samples[0]) if samples else 0]
     reference = Reference.of(build, model)
-    feeds = samples[0] if samples else reference.samples()[0]
+    feeds = (reference.with_random_state(samples) or reference.samples())[0]
     ordered_inputs(build.manifest.inputs, feeds)
     (answers,), tolerance = reference.answers([feeds]), Tolerance.of(build.manifest)
     measured = reference.measure([feeds], [answers], tolerance)

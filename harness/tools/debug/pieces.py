@@ -5,11 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
-from onnx_ir.passes import common
 
 from harness.frontend import ort
 from harness.frontend.analysis.samples import sample_tensor
-from harness.ops.graph import reads
+from harness.ops.graph import reads, remove_dead_nodes
 from harness.ops.nodes import is_used, static_shape
 from harness.ops.registry import op_of
 from harness.support.options import Feeds
@@ -65,7 +64,7 @@ class Cutter:
             else:
                 given.const_value = tensor
                 graph.register_initializer(given)
-        common.RemoveUnusedNodesPass()(model)
+        remove_dead_nodes(model)
         for value in results:
             if (result := self._values.get(str(value.name))) is not None:
                 value.dtype, value.shape = ir.Tensor(result).dtype, None

@@ -13,6 +13,7 @@ from harness.frontend import source
 from harness.frontend.analysis.host import host_reasons
 from harness.frontend.analysis.samples import checked_samples, sample_inputs, valid_samples
 from harness.frontend.guards import drop_guards
+from harness.frontend.passes.add_generator import add_generator
 from harness.frontend.passes.fix_inputs import fix_inputs
 from harness.frontend.passes.select_outputs import select_outputs
 from harness.frontend.passes.to_fp16 import choose_halves
@@ -54,10 +55,11 @@ class Diagnosis:
 def debug(
     path: Path, options: ModelOptions, build: BuildOptions, folder: Path, emulate: bool
 ) -> Diagnosis:
-    model, diagnostics = source.load(path), Diagnostics()
+    model, diagnostics = source.load(path, options.define), Diagnostics()
     if options.outputs:
         select_outputs(model, options.outputs, diagnostics)
     fix_inputs(model, options.shapes, options.constants, diagnostics)
+    add_generator(model)
     for feeds in checked_samples(model, list(options.samples)) or _seeded(model, options):
         diagnosis = _Search(options, build, folder, emulate).run(Piece(model, feeds))
         if diagnosis.stage:

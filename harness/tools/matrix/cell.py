@@ -6,13 +6,14 @@ import shlex
 import statistics
 import sys
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any
 
 from harness.support.hashing import digest
 from harness.support.machine import package_folder
-from harness.support.options import TARGETS
+from harness.support.options import TARGETS, Definition
 from harness.tools.matrix.limits import Budget, run_within, sharing_the_machine
 from harness.tools.matrix.results import Cell
 from harness.tools.matrix.spec import Environment, Matrix, Model
@@ -34,6 +35,7 @@ class Job:
     inputs: Path | None
     hashes: list[str]
     earlier: Cell | None
+    define: Sequence[Definition] = ()
 
     @property
     def model(self) -> Model:
@@ -68,6 +70,11 @@ class _Run:
         self.job, self.shown, self.cell, self.log = job, shown, replace(job.cell), log
         self.artifact, self.history = str(folder / "artifact"), list[str]()
         self.budget = Budget(job.matrix.timeout, job.matrix.memory_gb * 1e9)
+        self.define = {
+            str(folder / f"{n}{Path(d.name).suffix}"): d for n, d in enumerate(job.define)
+        }
+        for copy, definition in self.define.items():
+            Path(copy).write_bytes(definition.content)
         self.python = job.environment.python or sys.executable
         # Every environment runs this very code, over its own packages.
         (folder / "harness").symlink_to(package_folder("harness"))
@@ -83,7 +90,7 @@ class _Run:
         )
         own = job.model.model_dump(exclude={"expect_fail", "targets", "precisions"})
         cell.key = digest(
-            [cell.name, job.hashes, own, settings, job.environment.model_dump(), found]
+            [cell.name, job.hashes, job.define, own, settings, job.environment.model_dump(), found]
         )
         if job.earlier and job.earlier.key == cell.key and job.earlier.stage is None:
             return replace(job.earlier, reused=True)
@@ -125,6 +132,7 @@ class _Run:
             "precision": [cell.precision],
         }
         flags = [f"--{flag}={value}" for flag, values in lists.items() for value in values]
+        flags += [word for copy in self.define for word in ("--define", copy)]
         return [*flags, "--no-cache", *["--dense"] * model.dense]
 
     def _bench(self, inputs: list[str]) -> None:
@@ -163,6 +171,7 @@ class _Run:
 
     def _harness(self, stage: str, *arguments: str) -> Any:
         names = {self.artifact: "build/cell", str(self.job.files[0]): str(self.shown.files[0])}
+        names |= {copy: definition.name for copy, definition in self.define.items()}
         names[str(self.job.inputs)] = str(self.shown.inputs)
         settings = (f"{key}={value}" for key, value in self.job.environment.env.items())
         start = ["env", *settings] if self.job.environment.env else []

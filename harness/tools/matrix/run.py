@@ -14,6 +14,7 @@ from typing import Any
 from harness.errors import HarnessError, InputError
 from harness.support.diagnostics import log
 from harness.support.hashing import digest, sha256
+from harness.support.options import read_definitions
 from harness.support.outputs import require_separate
 from harness.support.sources import download, locate, model_files
 from harness.support.staging import staged_file
@@ -108,17 +109,18 @@ def _run_here(jobs: Sequence[Job], count: int) -> Iterator[tuple[Cell, str]]:
 def _jobs(cells: Sequence[Cell], matrix: Matrix, home: Path, folder: Path) -> list[Job]:
     model = matrix.models[cells[0].model]
     path = _fetched(model, home, folder).absolute()
-    files, inputs = (
-        [*filter(Path.is_file, model_files(path))],
-        home / model.inputs if model.inputs else None,
-    )
+    files = list(filter(Path.is_file, model_files(path)))
+    inputs = home / model.inputs if model.inputs else None
+    define = read_definitions([home / name for name in model.define])
     try:
         hashes = [sha256(file) for file in (*files, inputs) if file]
     except OSError as error:
         raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from error
     if model.sha256 and hashes[0] != model.sha256.lower():
         raise InputError(f"{model.source} has the sha256 {hashes[0]}, and not {model.sha256}.")
-    return [Job(cell, matrix, files, inputs, hashes, _earlier(cell, folder)) for cell in cells]
+    return [
+        Job(cell, matrix, files, inputs, hashes, _earlier(cell, folder), define) for cell in cells
+    ]
 
 
 def _fetched(model: Model, home: Path, folder: Path) -> Path:

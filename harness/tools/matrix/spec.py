@@ -46,6 +46,7 @@ class Model(_Table):
     keep_fp32: list[str] = []
     exclude: list[str] = []
     inputs: str | None = None
+    define: list[str] = []
     expect_fail: bool | list[str] = False
 
 

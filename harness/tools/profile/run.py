@@ -26,12 +26,17 @@ def profile(
     path: Path, options: ModelOptions, bounds: Mapping[str, int] | None = None, strict: bool = False
 ) -> Profile:
     """With a sample in `options`, the counts are exact for the first."""
-    diagnostics, model = Diagnostics(), source.load(path)
+    diagnostics, model = Diagnostics(), source.load(path, options.define)
     limits = _limits(model, bounds or {})
     for node in all_nodes(model):
         if node.domain == "" and not is_known(node, opset(model)):
             node.domain = _UNKNOWN_DOMAIN
-    prepare(model, replace(options, shapes=_sample_shapes(model, options)), diagnostics)
+    prepare(
+        model,
+        replace(options, shapes=_sample_shapes(model, options)),
+        diagnostics,
+        keep_random=True,
+    )
     samples = checked_samples(model, list(options.samples[:1]))
     calls, traced = (trace(model, samples[0]), runnable_nodes(model)) if samples else ({}, set())
     tally = Tally(model, limits, calls, traced)

@@ -6,11 +6,10 @@ from collections import defaultdict
 from pathlib import Path
 
 import onnx_ir as ir
-from onnx_ir.passes import common
 
 from harness.errors import InputError
 from harness.frontend import ort
-from harness.ops.graph import inner_nodes, reads
+from harness.ops.graph import inner_nodes, reads, remove_dead_nodes
 from harness.support.options import Feeds, Shape
 
 Call = tuple[list[Shape], list[Shape]]
@@ -34,7 +33,7 @@ def trace(model: ir.Model, feeds: Feeds) -> dict[str, list[Call]]:
         part.graph.outputs[:] = [
             v for n in part.graph if n.name in names for v in n.outputs if v.name
         ]
-        common.RemoveUnusedNodesPass()(part)
+        remove_dead_nodes(part)
     calls: dict[str, list[Call]] = defaultdict(list)
     if not names:
         return calls

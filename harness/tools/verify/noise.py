@@ -13,7 +13,7 @@ from harness.frontend.analysis.precision import fp16_candidates
 from harness.frontend.analysis.quantisation import output_steps
 from harness.frontend.analysis.ranges import scan_ranges
 from harness.ops.graph import consumers, inner_nodes, reachable
-from harness.ops.nodes import is_used, operands
+from harness.ops.nodes import is_used, names_of, operands
 from harness.ops.registry import Trait, has, op_of
 from harness.support.options import Feeds
 from harness.tools.verify.limits import Limits, limit_of
@@ -37,7 +37,7 @@ class Measurement:
 def fp16_nodes(model: ir.Model, keep_fp32: Collection[str]) -> set[str]:
     """The nodes that an FP16 build narrows, if their values are in range."""
     found = fp16_candidates(model.graph) - host_reasons(model.graph).keys()
-    return {str(node.name) for node in found if not {node.name, op_of(node)} & set(keep_fp32)}
+    return {str(node.name) for node in found if not names_of(node) & set(keep_fp32)}
 
 
 def measure(

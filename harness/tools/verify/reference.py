@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import operator
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -19,13 +20,16 @@ from harness.frontend.analysis.quantisation import output_steps
 from harness.frontend.analysis.ranking import ranked_outputs
 from harness.frontend.analysis.samples import sample_tensor, valid_samples
 from harness.frontend.guards import drop_guards
+from harness.frontend.passes.add_generator import add_generator
 from harness.frontend.passes.select_outputs import select_outputs
 from harness.frontend.prepare import prepare
 from harness.ops.dtypes import TensorSpec
 from harness.ops.graph import all_nodes
+from harness.ops.nodes import attribute
+from harness.ops.random_state import RANDOM_STATE, random_state
 from harness.support.arrays import read_arrays
 from harness.support.diagnostics import Diagnostics, log
-from harness.support.options import Feeds, ModelOptions
+from harness.support.options import Definition, Feeds, ModelOptions
 from harness.support.sources import locate
 from harness.tools.verify.noise import Measurement, fp16_nodes, measure
 from harness.tools.verify.runner import Runner
@@ -41,6 +45,7 @@ class Reference:
     warnings: Sequence[str] = ()
     may_redeclare: bool = True
     rewriting: Mapping[str, Any] = field(default_factory=dict)
+    define: Sequence[Definition] = ()
 
     @classmethod
     def of(cls, artifact: Artifact, model: str | None = None) -> "Reference":
@@ -63,11 +68,28 @@ class Reference:
         constants = read_arrays(io.BytesIO(artifact.read(stored))) if stored else {}
         outputs = [spec.name for spec in manifest.outputs]
         rewriting = artifact.build_record.get("rewriting", {})
-        return cls(path, manifest.inputs, outputs, constants, warnings, rewriting=rewriting)
+        functions = manifest.definitions
+        define = [Definition(functions, artifact.read(functions))] if functions else []
+        return cls(path, manifest.inputs, outputs, constants, warnings, True, rewriting, define)
+
+    @property
+    def is_random(self) -> bool:
+        """If so, its random operators draw from RANDOM_STATE, as the build's do."""
+        return RANDOM_STATE in self.inputs
+
+    def with_random_state(self, samples: Sequence[Feeds]) -> list[Feeds]:
+        states = (random_state(n, True) if self.is_random else {} for n in range(len(samples)))
+        return list(map(operator.or_, states, samples))
+
+    def load(self) -> ir.Model:
+        return source.load(self.path, self.define)
 
     @cached_property
     def _model(self) -> ir.Model:
-        return source.load(self.path)
+        model = self.load()
+        if self.is_random:
+            add_generator(model)
+        return model
 
     @property
     def _is_cut(self) -> bool:
@@ -101,13 +123,11 @@ class Reference:
             for position, spec in enumerate(self.inputs)
         }
 
-    def open(self, **settings: Any) -> Any:
-        """The file itself, unless --outputs cut the model within."""
-        model: Any = self.path
-        if self._is_cut:
-            cut = source.load(self.path)
-            select_outputs(cut, self.outputs, Diagnostics())
-            model = cut
+    def open(self, is_exact: bool = True, **settings: Any) -> Any:
+        """The file itself, where ONNX Runtime can run that as the build does."""
+        is_approximate = any(map(_may_approximate, all_nodes(self._model))) and is_exact
+        is_changed = self._is_cut or self.define or self.is_random or is_approximate
+        model = self._rewritten(is_approximate) if is_changed else self.path
         try:
             return ort.open_session(model, sizes=self._named_sizes(), **settings)
         except ort.OrtError as error:
@@ -118,10 +138,16 @@ class Reference:
                     )
             raise InputError(f"ONNX Runtime cannot load {self.path}: {error}") from error
 
+    def _rewritten(self, is_exact: bool = True) -> ir.Model:
+        model = self._model.clone()
+        select_outputs(model, self.outputs, Diagnostics())
+        for node in filter(_may_approximate, all_nodes(model) if is_exact else ()):
+            del node.attributes["accuracy_level"]
+        return model
+
     def _redeclared(self) -> ir.Model:
         """Stale declarations or unsorted nodes can be all that ONNX Runtime minds."""
-        model = source.load(self.path)
-        select_outputs(model, self.outputs, Diagnostics())
+        model = self._rewritten()
         for value in (value for node in all_nodes(model) for value in node.outputs):
             value.shape = value.type = None
         return model
@@ -165,14 +191,14 @@ class Reference:
     def _static(self, samples: Sequence[Feeds], dense: bool) -> ir.Model:
         """The graph that a build starts from, before any casts."""
         options = ModelOptions(
-            {spec.name: spec.shape for spec in self.inputs},
+            {spec.name: spec.shape for spec in self.inputs if spec != RANDOM_STATE},
             self.constants,
             self.outputs if self._is_cut else (),
             samples=samples,
             pin_if=self.rewriting.get("pin_if", {}),
             dense=dense,
         )
-        prepare(model := source.load(self.path), options, Diagnostics())
+        prepare(model := self.load(), options, Diagnostics())
         return model
 
     def runner(self, name: str = "ONNX Runtime", session: Any = None) -> Runner:
@@ -205,3 +231,8 @@ class Reference:
 
 def _digest(feeds: Feeds) -> tuple[object, ...]:
     return tuple((name, hashlib.sha256(array.tobytes()).digest()) for name, array in feeds.items())
+
+
+def _may_approximate(node: ir.Node) -> bool:
+    """This attribute lets ONNX Runtime round MatMulNBits' activations to 8 bits. We never do."""
+    return bool(attribute(node, "accuracy_level"))

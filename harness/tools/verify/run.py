@@ -19,12 +19,18 @@ from harness.tools.verify.results import Verification
 from harness.tools.verify.runner import Runner
 from harness.tools.verify.tolerance import Tolerance
 
+SAME_DRAWS = (
+    "The model is random. ONNX Runtime ran it with our generator in place of its own, so that both "
+    "drew the same numbers. The match covers what is done with them, and not their distribution."
+)
+
 
 def verify(
     runner: Runner, reference: Reference, tolerance: Tolerance, samples: Sequence[Feeds] = ()
 ) -> Verification:
     """With no samples, on two seeded ones."""
-    is_seeded, samples, results = not samples, list(samples) or reference.samples(), []
+    is_seeded, results = not samples, []
+    samples = reference.with_random_state(samples) or reference.samples()
     for index, feeds in enumerate(samples):
         log.info("Checking %s on sample %d of %d", runner.name, index + 1, len(samples))
         try:
@@ -48,6 +54,7 @@ def verify(
         measured = reference.measure(samples, answers[: len(samples)], tolerance)
         found = compared(measured)
     warnings = [*reference.warnings, *weaknesses(answers, tolerance, measured)]
+    warnings += [SAME_DRAWS] * reference.is_random
     for comparisons, own in zip(found, measured, strict=True):
         if not all(result.passed for result in comparisons):
             warnings += own.causes
