@@ -8,7 +8,7 @@ RANDOM_GRAPHS := $(BIN)/python -m benchmarks.random_graphs --jobs $(shell nproc)
 DEMO := build/demo
 EMULATE := $(shell nvidia-smi -L >/dev/null 2>&1 || echo --emulate)
 
-.PHONY: demo test test-all test-tensorrt test-image test-random matrix lint format
+.PHONY: demo test test-all test-tensorrt test-image test-random test-nodes matrix lint format
 
 $(VENV)/installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -40,6 +40,9 @@ test-random: $(VENV)/installed
 	$(RANDOM_GRAPHS) --target cpu --seeds 0..1999
 	$(RANDOM_GRAPHS) --target cuda --seeds 0..499
 	$(RANDOM_GRAPHS) --target trt --seeds 0..199
+
+test-nodes: $(VENV)/installed
+	$(BIN)/python -m benchmarks.node_tests
 
 matrix: $(VENV)/installed
 	$(HARNESS) matrix models/matrix.toml -o build/matrix --jobs 2

@@ -1,22 +1,8 @@
 import numpy as np
 import onnx
-import pytest
 
-from benchmarks.node_tests import load_cases, outcome
 from harness import backend
 from tests.support import parse
-
-
-@pytest.fixture(scope="module")
-def cases():
-    return load_cases()[::40]
-
-
-@pytest.mark.parametrize(("route", "share"), [("cpu", 0.85), ("trt", 0.4), ("host", 0.5)])
-def test_a_sample_of_onnxs_node_tests(cases, route, share):
-    outcomes = {case.name: outcome(case, route) for case in cases}
-    assert {name: o for name, o in outcomes.items() if o[0] in ("wrong", "crash")} == {}
-    assert sum(verdict == "pass" for verdict, _ in outcomes.values()) >= share * len(outcomes)
 
 
 def test_it_specialises_on_shapes_and_on_nothing_else():

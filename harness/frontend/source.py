@@ -100,7 +100,8 @@ def _normalise(model: ir.Model) -> None:
     # Before IR version 4 every initializer had to be an input as well.
     model.ir_version = max(model.ir_version, 4)
     model.graph.sort()
-    for body in (model.graph, *model.functions.values()):
+    bodies: list[ir.Graph | ir.Function] = [model.graph, *model.functions.values()]
+    for body in bodies:
         inputs = (v for node in ir.traversal.RecursiveGraphIterator(body) for v in node.inputs)
         for value in filter(None, [*body.outputs, *inputs]):
             if not (value.producer() or value.is_graph_input() or value.is_initializer()):
