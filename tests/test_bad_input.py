@@ -95,7 +95,8 @@ def test_nested_loops_are_not_unrolled_without_end(tmp_path):
         given, result = (f"u{n - 1}", f"v{n - 1}") if n > 1 else "xy"
         body = f"{head} {{ d{n} = Identity(c{n}) {body} }}"
         body = f"{result} = Loop<body = {body}>(count, , {given})"
-    model, _ = prepared(save(f"{HEAD} <int64 count = {{64}}> {{ {body} }}", tmp_path))
+    model, diagnostics = prepared(save(f"{HEAD} <int64 count = {{64}}> {{ {body} }}", tmp_path))
+    assert {finding.kind for finding in diagnostics.findings} == {"not_unrolled"}
     assert [node.op_type for node in model.graph] == ["Loop"]
 
 

@@ -3,15 +3,60 @@
 import inspect
 import subprocess
 import sys
+from pathlib import Path
+
+import typer
 
 import harness
+from harness.artifact.report import BuildReport, Fallback, KernelReport, RegionReport
+from harness.cli.app import app
+from harness.ops.dtypes import TensorSpec
+from harness.runtime.session import Session
+from harness.support.diagnostics import Finding
 
 
-def test_public_names():
-    assert {"compile", "load", "partition_for_tensorrt", "HarnessError"} <= set(harness.__all__)
-    assert all(hasattr(harness, name) for name in harness.__all__)
-    assert list(inspect.signature(harness.compile).parameters)[:3] == ["model", "target", "output"]
-    assert {"threads", "device", "emulate"} <= inspect.signature(harness.load).parameters.keys()
+def members(name, thing):
+    """A line for the thing, and for each of its parameters or public attributes."""
+    yield name
+    if inspect.isclass(thing):
+        own = {*vars(thing), *getattr(thing, "__annotations__", ())}
+        for member in (member for member in own if not member.startswith("_")):
+            yield from members(f"{name}.{member}", getattr(thing, member, None))
+    elif inspect.isroutine(thing):
+        for place, parameter in enumerate(inspect.signature(thing).parameters.values()):
+            where = "keyword" if parameter.kind == parameter.KEYWORD_ONLY else place
+            if parameter.name != "self":
+                yield f"{name}({where}: {parameter.replace(annotation=parameter.empty)})"
+
+
+def interface():
+    for name in harness.__all__:
+        yield from members(f"harness.{name}", getattr(harness, name))
+    for name in ("prepare", "run_model", "run_node", "supports_device", "is_compatible"):
+        yield from members(f"harness.backend.{name}", getattr(harness.backend, name))
+    for returned in (
+        Session,
+        TensorSpec,
+        BuildReport,
+        RegionReport,
+        Fallback,
+        KernelReport,
+        Finding,
+    ):
+        yield from members(returned.__name__, returned)
+    for name, command in typer.main.get_command(app).commands.items():
+        flags = (flag for parameter in command.params for flag in parameter.opts)
+        yield from (f"harness {name} {flag}" for flag in flags)
+
+
+def test_the_interface_is_the_listed_one():
+    """Whatever is added to interface.txt is a promise, and is never taken out again."""
+    listed, found = (
+        set(Path(__file__).with_name("interface.txt").read_text().splitlines()),
+        set(interface()),
+    )
+    assert not listed - found, "These are gone."
+    assert not found - listed, "These are new. List them if they are meant to be public."
 
 
 def modules_after(code):

@@ -92,7 +92,7 @@ class Node(Emitter):
         return self.reshape(vector, [size if n == axis else 1 for n in range(rank)])
 
     def kernel(self, compute: Callable[..., Any], *arguments: Expr) -> Expr:
-        """A tensor expression, for what no Relax operator computes. It stays on TVM."""
+        """A tensor expression, for what no Relax operator computes. It never goes to TensorRT."""
         bound = [self.emit(argument) for argument in arguments]
         return self.emit(self.builder.call_te(compute, *bound, primfunc_name_hint=self.op.lower()))
 

@@ -16,7 +16,7 @@ OPSET, _IR_VERSION = 17, 8
 
 
 class DeclinedError(Exception):
-    """Why a call stays on TVM."""
+    """Why a call stays off TensorRT."""
 
 
 def require(condition: Any, reason: str) -> None:
