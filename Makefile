@@ -3,12 +3,12 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 HARNESS := $(BIN)/python -m harness
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
-NATIVE := $(shell find harness benchmarks -name '*.cc' -o -name '*.h' -o -name '*.cuh')
+NATIVE := $(shell find harness benchmarks tests -name '*.c' -o -name '*.cc' -o -name '*.h' -o -name '*.cuh')
 RANDOM_GRAPHS := $(BIN)/python -m benchmarks.random_graphs --jobs $(shell nproc)
 DEMO := build/demo
 EMULATE := $(shell nvidia-smi -L >/dev/null 2>&1 || echo --emulate)
 
-.PHONY: demo test test-all test-tensorrt test-image test-random test-nodes matrix lint format
+.PHONY: demo test test-all test-tensorrt test-sanitizers test-image test-random test-nodes matrix lint format
 
 $(VENV)/installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -25,13 +25,16 @@ demo: $(VENV)/installed $(DEMO)/yolo11n-seg.onnx
 	$(HARNESS) bench $(DEMO)/trt $(DEMO)/cpu
 
 test: $(VENV)/installed
-	$(PYTEST) -m 'not (slow or bindings or image)'
+	$(PYTEST) -m 'not (slow or bindings or image or sanitizers)'
 
 test-all: $(VENV)/installed
-	$(PYTEST) -m 'not (bindings or image)'
+	$(PYTEST) -m 'not (bindings or image or sanitizers)'
 
 test-tensorrt: $(VENV)/installed
 	$(PYTEST) -m bindings
+
+test-sanitizers: $(VENV)/installed
+	$(PYTEST) -m sanitizers
 
 test-image: $(VENV)/installed
 	$(PYTEST) -m image

@@ -21,7 +21,7 @@ _DEFAULT = ("yolo11n-seg", "MiniLM", "resnet50", "mobilenet", "mobilenet-odd")
 _PEERS = ("ONNX Runtime CPU", "OpenVINO CPU")
 
 
-def _compiled(model: str, folder: Path, arch: str | None) -> Any:
+def compiled(model: str, folder: Path, arch: str | None = None) -> Any:
     import onnx
 
     from models.catalogue import BUILDERS
@@ -52,7 +52,7 @@ def _row(model: str, seconds: float, threads: list[int], arch: str | None) -> li
     from harness.tools.bench.run import bench
 
     with tempfile.TemporaryDirectory() as folder:
-        report, cells = _compiled(model, Path(folder), arch), [Path(model).stem]
+        report, cells = compiled(model, Path(folder), arch), [Path(model).stem]
         for count in threads:
             result = bench([report.artifact], count, seconds)
             ratios = {ratio.peer: f"{ratio.ratio:.2f}x" for ratio in result.ratios}

@@ -1,16 +1,18 @@
-FROM python:3.12.11-slim-bookworm AS build
-COPY pyproject.toml README.md LICENSE /source/
+FROM python:3.12.11-slim-bookworm AS base
+# The runtime and each build link with g++. Debian keeps only its newest, so that cannot be pinned.
+# hadolint ignore=DL3008
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends g++ \
+    && rm -rf /var/lib/apt/lists/*
+
+FROM base AS build
+COPY pyproject.toml hatch_build.py README.md LICENSE /source/
 COPY docker /source/docker
 COPY harness /source/harness
 RUN sh /source/docker/install.sh cpu /opt/harness
 
-FROM python:3.12.11-slim-bookworm
-# Builds link with g++. Debian keeps only its newest version, so that cannot be pinned.
-# hadolint ignore=DL3008
-RUN apt-get update \
-    && apt-get install -y --no-install-recommends g++ \
-    && rm -rf /var/lib/apt/lists/* \
-    && useradd --create-home --uid 1000 harness \
+FROM base
+RUN useradd --create-home --uid 1000 harness \
     && install -d -o harness /work /results
 COPY --from=build /opt/harness /opt/harness
 COPY models /opt/project/models

@@ -41,6 +41,8 @@ def compile(
     keep_fp32: Sequence[str] = (),
     define: Any = (),
     arch: str | None = None,
+    host: str | None = None,
+    cuda_version: int | str | None = None,
     exclude: Sequence[str] = (),
     require_full: bool = False,
     dry_run: bool = False,
@@ -67,7 +69,7 @@ def compile(
     ]
     folder = None if dump is None else Path(dump)
     switches = bool(require_full), bool(dry_run), bool(strict)
-    options = BuildOptions(target, arch, _names(exclude), *switches, folder)
+    options = BuildOptions(target, arch, _names(exclude), *switches, folder, host, cuda_version)
 
     from harness.support.sources import locate, model_files
 
@@ -113,17 +115,25 @@ def _names(names: Sequence[str]) -> list[str]:
 
 @explaining_out_of_memory()
 def load(
-    artifact: PathLike, *, threads: int | None = None, device: int | str = 0, emulate: bool = False
+    artifact: PathLike,
+    *,
+    threads: int | None = None,
+    device: int | str = 0,
+    emulate: bool = False,
+    concurrency: int | None = None,
 ) -> "Session":
     """Open an artifact, which runs its native code.
 
     `threads` is for CPU builds, and defaults to the cores that the process may use. `device` is
     a GPU, as `1` or `"cuda:1"`. With `emulate`, a GPU build runs on the CPU, slowly.
+    `concurrency` is the most calls that run at once, and is at least 2 by default.
     """
     from harness.tools.sessions import open_session
 
     with Artifact.open(artifact) as opened:
-        return open_session(opened, threads=threads, device=device, emulate=emulate)
+        return open_session(
+            opened, threads=threads, concurrency=concurrency, device=device, emulate=emulate
+        )
 
 
 def partition_for_tensorrt(mod: Any, exclude: Collection[str] = ()) -> Any:

@@ -23,7 +23,7 @@ def edit_manifest(folder, **changes):
 def test_manifest_holds_the_interface_and_nothing_of_this_machine(mixed_artifact, small_model):
     text = Path(mixed_artifact, "manifest.json").read_text()
     manifest = json.loads(text)
-    assert manifest["format_version"] == 1
+    assert manifest["format_version"] == 2
     assert manifest["inputs"] == [{"name": "x", "dtype": "float32", "shape": [1, 3, 8, 8]}]
     assert {"model.so", "kernels.cubin", "regions/region1.onnx"} <= manifest["files"].keys()
     assert {"apache-tvm", "nvrtc", "tensorrt_rtx"} <= manifest["versions"].keys()

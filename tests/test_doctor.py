@@ -24,9 +24,9 @@ def test_two_onnxruntimes_clash(monkeypatch):
 
 def test_each_lack_comes_with_its_mend_and_its_cost(monkeypatch):
     monkeypatch.setattr("cuda.pathfinder.find_nvidia_header_directory", lambda name: None)
-    monkeypatch.setattr(doctor, "find_gpu", lambda: Gpu("mock", 89, 12))
+    monkeypatch.setattr(doctor, "find_gpu", lambda: Gpu("mock", 89, 11))
     assert "pip install 'relax-harness[cuda]'" in part("CUDA").detail
-    assert "driver 580" in part("GPU").detail
+    assert "driver 525" in part("GPU").detail
     assert [target.build for target in doctor.diagnose().targets] == [False, False, True]
 
 

@@ -120,8 +120,8 @@ def test_a_model_that_is_saved_during_its_build_is_not_cached(tmp_path, own_cach
     onnx.save(model, path, save_as_external_data=True, location="data", size_threshold=0)
     load = source.load
 
-    def load_and_save_again(file):
-        loaded = load(file)
+    def load_and_save_again(*arguments):
+        loaded = load(*arguments)
         data.unlink()
         np.float32([2, 2]).tofile(data)
         return loaded

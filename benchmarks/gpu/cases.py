@@ -11,6 +11,7 @@ import numpy as np
 
 from benchmarks.gpu.fused_reference import FusedOpReference
 from benchmarks.gpu.probes import probe, seeded
+from harness.backends.cuda.gpus import Gpu
 from harness.backends.cuda.launches import Launch, matmul_launches, plain_launch, problem_of
 from harness.backends.cuda.lower import CudaLowering, cuda_target
 from harness.backends.cuda.nvrtc import KERNELS
@@ -31,20 +32,20 @@ _ENTRY = Path(__file__).with_name("entry.cuh")
 
 
 def write_cases(
-    models: Iterable[Path], precision: str, capability: int, candidates: int, folder: Path
+    models: Iterable[Path], precision: str, gpu: Gpu, candidates: int, folder: Path
 ) -> list[dict[str, Any]]:
     """Copies the headers that the variants need. Builds use a case's first variant."""
     cases: dict[str, dict[str, Any]] = {}
     names = (f"case{number}" for number in itertools.count())
     for path in models:
-        model, lowering = source.load(path), CudaLowering(capability)
+        model, lowering = source.load(path), CudaLowering(gpu)
         prepare(model, ModelOptions(precision=precision), Diagnostics())
-        with cuda_target(capability):
+        with cuda_target(gpu.capability):
             lowering.lower(import_model(model).module)
         for fused_ops in lowering.groups:
-            problem, tiles = problem_of(fused_ops, capability), []
+            problem, tiles = problem_of(fused_ops, gpu), []
             if problem:
-                tiles = _candidates(problem, lowering.choose_tile(problem), capability, candidates)
+                tiles = _candidates(problem, lowering.choose_tile(problem), gpu, candidates)
             launches = (
                 matmul_launches(fused_ops, problem, tiles) if problem else [plain_launch(fused_ops)]
             )
@@ -64,9 +65,9 @@ def write_cases(
     return list(cases.values())
 
 
-def _candidates(problem: Problem, chosen: Tile, capability: int, count: int) -> list[Tile]:
+def _candidates(problem: Problem, chosen: Tile, gpu: Gpu, count: int) -> list[Tile]:
     """The model's favourites, and then ever fewer of the rest, in case that it is wrong."""
-    others = [tile for tile in ranked_tiles(problem, capability) if tile != chosen]
+    others = [tile for tile in ranked_tiles(problem, gpu) if tile != chosen]
     chances = 1 / (np.arange(len(others)) + count / 4) ** 1.5
     picked = np.random.default_rng(0).choice(
         len(others), min(count - 1, len(others)), replace=False, p=chances / chances.sum()

@@ -1,40 +1,27 @@
 """Compiling, checking and timing each kernel alone."""
 
-import ctypes
 import math
 import os
 import shutil
 import statistics
 import subprocess
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from ctypes import byref, c_uint, c_void_p
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from cuda.pathfinder import find_nvidia_binary_utility
 
+from benchmarks.gpu.driver import Driver, as_engine
 from benchmarks.gpu.probes import outcome, seeded
 from benchmarks.gpu.results import Row
 from harness.errors import CheckError, MachineError
 from harness.ops.dtypes import TensorSpec
 from harness.runtime.device import Device
-from harness.runtime.graph_executor import CudaGraphExecutor
+from harness.runtime.model import Model
 
 _LAUNCHES_A_GRAPH, _GRAPHS, _KERNELS_A_FILE = 20, 9, 32
-_STARTS_EARLY, _MOST_DYNAMIC_SHARED_BYTES = 6, 8  # From cuda.h.
-
-
-class _LaunchConfig(ctypes.Structure):
-    _fields_ = (
-        ("dimensions", c_uint * 6),
-        ("shared_bytes", c_uint),
-        ("stream", c_void_p),
-        ("attributes", c_void_p),
-        ("attribute_count", c_uint),
-    )
 
 
 def measure_kernels(
@@ -53,12 +40,11 @@ def measure_kernels(
     compile_ = partial(_compile, payload, command, "ptx" if part["emulate"] else "cubin")
     kernels = _Kernels(device, plan["starts_early"], part, obstacle)
     pool = ThreadPoolExecutor(max(1, len(os.sched_getaffinity(0)) - 1))
-    with device.selected():  # The driver's calls need its context.
-        for batch, image in zip(batches, pool.map(compile_, batches), strict=True):
-            for case in batch:
-                if time.time() > part.get("deadline", math.inf):
-                    return
-                yield from kernels.measure(case, names, image)
+    for batch, image in zip(batches, pool.map(compile_, batches), strict=True):
+        for case in batch:
+            if time.time() > part.get("deadline", math.inf):
+                return
+            yield from kernels.measure(case, names, image)
 
 
 def _batches(cases: list[Row]) -> list[list[Row]]:
@@ -92,14 +78,11 @@ class _Kernels:
     def __init__(self, device: Device, starts_early: bool, part: Row, obstacle: str | None) -> None:
         self._device, self._starts_early, self._obstacle = device, starts_early, obstacle
         self._is_timed = part.get("is_timed", False)
-        self._driver = device.cuda.library if part["emulate"] else ctypes.CDLL("libcuda.so.1")
-        self._modules = dict[bytes, c_void_p]()
-        self._attribute = (c_uint * 18)(_STARTS_EARLY, 0, 1)
+        self._driver, self._modules = Driver(device), dict[bytes, int]()
 
     def measure(self, case: Row, names: set[str], image: bytes | CheckError) -> Iterator[Row]:
         specs = [TensorSpec("", dtype, tuple(shape)) for shape, dtype in case["tensors"]]
         inputs = [seeded(spec.shape, spec.dtype, seed) for seed, spec in enumerate(specs)]
-        executor = CudaGraphExecutor(self._device, specs, specs)
         for position, variant in enumerate(case["variants"]):
             if variant["name"] not in names:
                 continue
@@ -111,40 +94,24 @@ class _Kernels:
             if isinstance(image, CheckError):
                 yield {"passed": False, "failure": str(image)}
                 continue
-            executor.record(
-                self._work(self._module(image), variant, executor.stream), self._obstacle
-            )
+            engine = as_engine(self._launches(image, variant))
+            model = Model.of_engine(engine, self._device, specs, None, self._obstacle)
             wanted = sorted({check["tensor"] for check in case["probes"]})
-            results = dict(zip(wanted, executor.run(inputs, wanted, on_device=False), strict=True))
-            times = [executor.gpu_milliseconds() for _ in range(_GRAPHS if self._is_timed else 0)]
+            results = dict(zip(wanted, model.run(inputs, wanted), strict=True))
+            times = [model.gpu_milliseconds() for _ in range(_GRAPHS if self._is_timed else 0)]
             each = statistics.median(times) * 1e3 / _LAUNCHES_A_GRAPH if times else None
-            facts = {"microseconds": each, "captured": executor.graph is not None}
+            facts = {"microseconds": each, "captured": model.capture_obstacle is None}
+            model.close()
             yield outcome(case["probes"], results) | facts
-        executor.close()
 
-    def _module(self, image: bytes) -> c_void_p:
+    def _launches(self, image: bytes, variant: Row) -> Callable[[list[int], int], None]:
         if image not in self._modules:
-            self._call("cuModuleLoadData", byref(module := c_void_p()), image)
-            self._modules[image] = module
-        return self._modules[image]
+            self._modules[image] = self._driver.create("cuModuleLoadData", image)
+        sizes = variant["blocks"], variant["threads"], variant["shared_bytes"]
+        function = self._driver.kernel(self._modules[image], variant["name"], sizes[2])
 
-    def _work(self, module: c_void_p, variant: Row, stream: int) -> Any:
-        function, size = c_void_p(), variant["shared_bytes"]
-        self._call("cuModuleGetFunction", byref(function), module, variant["name"].encode())
-        self._call("cuFuncSetAttribute", function, _MOST_DYNAMIC_SHARED_BYTES, size)
-        grid = variant["blocks"], 1, 1, variant["threads"], 1, 1
-        attributes = ctypes.addressof(self._attribute), self._starts_early
-        config = _LaunchConfig(grid, size, stream, *attributes)
-
-        def work(tensors: list[Any]) -> list[Any]:
-            pointers = [c_void_p(tensor.data_ptr()) for tensor in tensors]
-            arguments = (c_void_p * len(pointers))(*map(ctypes.addressof, pointers))
+        def enqueue(addresses: list[int], stream: int) -> None:
             for _ in range(_LAUNCHES_A_GRAPH if self._is_timed else 1):
-                self._call("cuLaunchKernelEx", byref(config), function, arguments, None)
-            return tensors
+                self._driver.launch(function, addresses, stream, *sizes, self._starts_early)
 
-        return work
-
-    def _call(self, name: str, *arguments: Any) -> None:
-        if status := getattr(self._driver, name)(*arguments):
-            raise MachineError(f"{name} failed with status {status}.")
+        return enqueue

@@ -16,7 +16,7 @@ from benchmarks.gpu.cases import write_cases
 from benchmarks.gpu.probes import probe, seeded_feeds
 from harness.artifact import bundle
 from harness.artifact.store import Artifact
-from harness.backends.cuda.gpus import overlaps_kernels
+from harness.backends.cuda.gpus import gpu_of, overlaps_kernels
 from harness.errors import InputError
 from harness.support.arrays import write_arrays
 from harness.support.options import compute_capability
@@ -28,7 +28,7 @@ from harness.tools.verify.reference import Reference
 from harness.tools.verify.tolerance import Tolerance
 from models.yolo11 import yolo11n_seg
 
-_RUNS_THERE = "__init__ captured children kernels measure parts probes results torch_peer".split()
+_RUNS_THERE = "__init__ captured children driver kernels measure parts probes results".split()
 _PROBES = 20_000
 
 
@@ -54,7 +54,7 @@ def write_pack(
             "arch": arch,
             "starts_early": overlaps_kernels(compute_capability(arch)),
             "models": [_add_model(path, arch, precision, payload) for path in whole],
-            "cases": write_cases(models, precision, compute_capability(arch), candidates, payload),
+            "cases": write_cases(models, precision, gpu_of(arch), candidates, payload),
         }
         (payload / "plan.json").write_text(json.dumps(plan))
         # A window this wide stores the weights once, however many files hold them.
@@ -64,7 +64,7 @@ def write_pack(
         scripts = folder / "lib" / "benchmarks" / "gpu"
         scripts.mkdir(parents=True)
         (scripts.parent / "__init__.py").touch()
-        for name in _RUNS_THERE:
+        for name in (*_RUNS_THERE, "torch_peer"):
             shutil.copy(Path(__file__).with_name(f"{name}.py"), scripts)
         bundle.write_index(folder)
         return sum((folder / name).stat().st_size for name in bundle.files_in(folder))

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.gpu.captured import describe_graph
+from benchmarks.gpu.driver import Driver
 from benchmarks.gpu.kernels import measure_kernels
 from benchmarks.gpu.probes import outcome, seeded_feeds
 from benchmarks.gpu.results import Row
@@ -15,10 +16,10 @@ from harness.artifact.store import Artifact
 from harness.emulator.device import EmulatedDevice
 from harness.errors import MachineError
 from harness.runtime.device import Device
-from harness.runtime.gpu import open_on_gpu
+from harness.runtime.model import Model
 from harness.runtime.session import Session
 from harness.support.arrays import read_arrays
-from harness.support.machine import cpu_name
+from harness.support.machine import cpu_name, find_gpu
 from harness.support.options import Feeds, compute_capability
 from harness.tools.bench.gpu_peers import gpu_openers
 from harness.tools.bench.results import Benchmark, conclude
@@ -38,7 +39,10 @@ def run_part(payload: Path, part: Row) -> Iterator[Row]:
     obstacle = None if part.get("has_graph", True) else "it was turned off"
     try:
         if part["kind"] == "machine":
-            yield {"gpu": device.gpu.name, "arch": device.gpu.arch, "cpu": cpu_name()}
+            Driver(device)  # It says why, if there is no GPU.
+            gpu = None if part["emulate"] else find_gpu()
+            name, arch = (gpu.name, gpu.arch) if gpu else ("emulated", plan["arch"])
+            yield {"gpu": name, "arch": arch, "cpu": cpu_name()}
         elif part["kind"] == "model":
             yield from _model(payload / model["name"], model, part, device, obstacle)
         else:
@@ -54,11 +58,12 @@ def _model(
     artifact = Artifact.open(folder / "artifact")
     if obstacle:
         artifact = replace(artifact, manifest=replace(artifact.manifest, capture_obstacle=obstacle))
-    executor = open_on_gpu(artifact, device)
+    executor = Model.load(artifact, device)
+    graph = executor.call("graph")
     yield {
-        "captured": executor.graph is not None,
+        "captured": bool(graph),
         "capture_obstacle": executor.capture_obstacle,
-        "graph": executor.graph and describe_graph(device.cuda, executor.graph),
+        "graph": describe_graph(Driver(device), graph) if graph else None,
     }
     ours = Runner.of("harness", Session(artifact, executor))
     feeds = seeded_feeds(artifact.manifest.inputs)
@@ -82,7 +87,7 @@ def _peer(folder: Path, model: Row, part: Row) -> Row:
     peer, feeds = openers[name](name), seeded_feeds(artifact.manifest.inputs)
     checked, runners = outcome(model["probes"], peer.run(feeds)), []
     if part["is_timed"]:
-        runners = [Runner.of("harness", Session(artifact, open_on_gpu(artifact, Device()))), peer]
+        runners = [Runner.of("harness", Session(artifact, Model.load(artifact))), peer]
     return checked | _timed(runners, feeds)
 
 

@@ -37,7 +37,7 @@ _PACKAGES = (
 )
 # These hold headers and native code for the packages above, and can be upgraded without them.
 _LIBRARIES = (
-    *("ml-dtypes", "protobuf", "cuda-bindings"),
+    *("ml-dtypes", "protobuf"),
     *("nvidia-cuda-runtime", "nvidia-cuda-cccl", "nvidia-cuda-crt"),
     *(f"{name}-cu{cuda}-libs" for name in ("tensorrt", "tensorrt-rtx") for cuda in (12, 13)),
 )
@@ -46,6 +46,7 @@ _VARIABLES = (
     *("CUDA_PATH", "CXX", "HARNESS_CROSS_CXX", "HARNESS_TENSORRT", "HARNESS_TUNING"),
     *("LD_LIBRARY_PATH", "NVIDIA_TF32_OVERRIDE"),
 )
+_BUILT = (".pyc", ".so")  # They follow from the sources.
 _REPORT, _ARTIFACT = "report.json", "artifact"
 
 
@@ -84,7 +85,9 @@ def _stamps(files: Iterable[Path]) -> dict[str, tuple[int, int]]:
 
 
 def _digest_of_files(folder: Path) -> str:
-    files = sorted(path for path in folder.rglob("*") if path.is_file() and path.suffix != ".pyc")
+    files = sorted(
+        path for path in folder.rglob("*") if path.is_file() and path.suffix not in _BUILT
+    )
     return digest({str(path.relative_to(folder)): sha256(path) for path in files})
 
 

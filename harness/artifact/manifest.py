@@ -10,7 +10,7 @@ from harness.support.diagnostics import Finding
 from harness.support.options import TARGETS
 
 FORMAT = "relax-harness"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 BUILD_RECORD = "build.json"
 LIBRARY = "model.so"
@@ -74,6 +74,7 @@ class KernelSpec:
     source: str
     cubin: str
     ptx: str
+    cuda_version: int = 13  # The oldest that a driver may serve.
 
 
 @dataclass(frozen=True)
@@ -112,7 +113,7 @@ class Manifest:
     cpu: CpuSpec | None = None
     constants: str | None = None
     tail: TailSpec | None = None
-    guards: list[TensorSpec] = field(default_factory=list)  # Only older builds: see `checks`.
+    guards: list[TensorSpec] = field(default_factory=list)  # Only format 1: see `checks`.
     rewrites: list[Finding] = field(default_factory=list)
     metadata: dict[str, str] = field(default_factory=dict)
     data_sha256: dict[str, str] = field(default_factory=dict)
@@ -122,6 +123,9 @@ class Manifest:
     files: dict[str, str] = field(default_factory=dict)
     checks: list[Check] = field(default_factory=list)
     definitions: str | None = None  # The functions from `--define`, as an ONNX model.
+    format_version: int = FORMAT_VERSION
+    # What it uses beyond its format's first release. A reader refuses a name that it does not know.
+    requires: list[str] = field(default_factory=list)
 
     @property
     def user_inputs(self) -> list[TensorSpec]:
@@ -131,6 +135,19 @@ class Manifest:
     @property
     def on_gpu(self) -> bool:
         return TARGETS[self.target].on_gpu
+
+    @property
+    def ends_in_python(self) -> bool:
+        return bool(self.tail or self.guards)
+
+    def signature(self) -> dict[str, Any]:
+        """All that the library's code assumes. It keeps a copy, which the runtime compares."""
+        data = asdict(self)
+        for region in data["regions"]:
+            del region["engine"]
+        data["cpu"] = self.cpu and {"scratch_bytes": self.cpu.scratch_bytes}
+        keys = "target host inputs outputs weights checks regions cpu tail guards"
+        return {key: data[key] for key in keys.split()}
 
     @property
     def engines(self) -> list[str]:
@@ -144,11 +161,12 @@ class Manifest:
         return [*results, TensorSpec(STATUS, "int32", (1,))] if has_status else results
 
     def to_json(self) -> dict[str, Any]:
-        return {"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(self)}
+        return {"format": FORMAT, "format_version": self.format_version, **asdict(self)}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Manifest":
-        fields = {key: value for key, value in data.items() if not key.startswith("format")}
+        fields = {key: value for key, value in data.items() if key != "format"}
+        fields.setdefault("format_version", 1)
         fields |= _tensor_lists(data)
         fields["regions"] = [RegionSpec.from_json(region) for region in data["regions"]]
         fields["kernels"] = data["kernels"] and KernelSpec(**data["kernels"])

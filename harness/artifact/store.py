@@ -149,6 +149,11 @@ def _read_index(files: Snapshot, path: str | os.PathLike[str]) -> tuple[Manifest
                 f"{path} has format {version}, and this release reads up to {FORMAT_VERSION}. "
                 "Run: pip install --upgrade relax-harness"
             )
+        if unknown := data.get("requires"):
+            raise InputError(
+                f"{path} uses {unknown[0]}, which this release does not have. "
+                "Run: pip install --upgrade relax-harness"
+            )
         manifest = Manifest.from_json(data)
         for name in manifest.all_files():
             files.add(name)
@@ -157,7 +162,7 @@ def _read_index(files: Snapshot, path: str | os.PathLike[str]) -> tuple[Manifest
         raise
     except OSError as error:
         raise InputError(f"Cannot read {error.filename} in {path}: {error.strerror}.") from error
-    except (ValueError, KeyError, TypeError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise _damaged(path, f"{MANIFEST} or {BUILD_RECORD} is unreadable: {error}") from error
 
 

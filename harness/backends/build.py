@@ -17,6 +17,7 @@ from harness.backends.cpu.backend import CpuBackend
 from harness.backends.cuda.backend import CudaBackend
 from harness.backends.protocol import Backend, Destination, Job
 from harness.backends.tail import report_tail, sampled_flops, write_tail
+from harness.backends.tensorrt.library import STANDARD
 from harness.backends.tensorrt.offload.backend import TensorRtBackend
 from harness.backends.tensorrt.offload.flags import check_exclusions, require_full
 from harness.frontend import source
@@ -33,7 +34,7 @@ from harness.ops.random_state import RANDOM_STATE
 from harness.support.arrays import write_arrays
 from harness.support.diagnostics import Diagnostics
 from harness.support.hashing import sha256
-from harness.support.machine import PINNED
+from harness.support.machine import PINNED, find_gpu
 from harness.support.options import BuildOptions, Feeds, ModelOptions
 from harness.support.sources import recorded_path
 from harness.support.staging import staged_file, staged_folder
@@ -65,7 +66,7 @@ def build(
         manifest, *further = (each.write(folder, weights) for each in builds)
         manifest.further = further
         report = _report(builds)
-        record = {
+        record: dict[str, Any] = {
             "source": {"path": recorded_path(path), "sha256": manifest.model_sha256},
             "rewriting": {
                 "pin_if": dict(specialisations[0].pin_if),
@@ -75,6 +76,8 @@ def build(
             "engines": {name: sha256(folder / name) for name in manifest.engines},
             "seconds": report.seconds,
         }
+        if manifest.engines and STANDARD in manifest.versions and (gpu := find_gpu()):
+            record["gpu"] = gpu.name  # Its engines are tuned for this model of GPU.
         seal(folder, manifest, record)
     report.artifact = str(output)
     return report

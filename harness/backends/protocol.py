@@ -1,10 +1,14 @@
 """What a build asks of a target."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
+
+from tvm import relax
+from tvm.ir import StringImm
 
 from harness.artifact.manifest import LIBRARY, Manifest
 from harness.artifact.report import BuildReport
@@ -59,9 +63,12 @@ class Backend(ABC):
         """Lower the module, and write the library and whatever it loads."""
 
     def link(self, module: Any, target: Any, to: Destination, *last: Any, **linking: Any) -> Any:
-        """`last` are TIR passes to run after all others."""
+        """`last` are TIR passes to run after all others. The manifest's signature is now final."""
         module, to.manifest.weights = to.weights.lift(module)
         to.manifest.library = f"{self.job.prefix}{LIBRARY}"
+        text = StringImm(json.dumps(to.manifest.signature(), ensure_ascii=False))
+        signature = relax.BlockBuilder().normalize(relax.Function([], text, text.ty))
+        module["signature"] = signature.with_attr("global_symbol", "signature")
         executable = generate_code(module, target, *last)
         executable.export_library(str(to.folder / to.manifest.library), **linking)
         return executable

@@ -121,6 +121,9 @@ def bench(
 def bundle(
     artifact: flags.ArtifactPath,
     output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="The bundle.")],
+    lang: Annotated[
+        str, Option(metavar="python|c", help="With c, a CMake project that needs no Python.")
+    ] = "python",
     python: Annotated[
         str | None, Option(metavar="3.12", help="The Python that will run it. Default: this one.")
     ] = None,
@@ -129,7 +132,7 @@ def bundle(
     as_json: flags.Json = False,
     verbose: flags.Verbose = False,
 ) -> None:
-    """Pack an artifact to run, verify and bench where only numpy is installed."""
+    """Pack an artifact to run, verify and bench with numpy alone, or from C."""
     with command(as_json, verbose) as show:
         from harness.artifact.store import Artifact
         from harness.support.outputs import require_separate
@@ -138,6 +141,13 @@ def bundle(
 
         needed = [*Artifact.open(artifact).dependencies(), *(inputs or ())]
         require_separate(needed + (model_files(locate(model)) if model else []), folder=output)
-        size = write_bundle(artifact, output, python, flags.read_samples(inputs), model)
-        message = f"Wrote {output} ({size / 1e6:.1f} MB). Try: python {output} verify"
+        size = write_bundle(artifact, output, python, flags.read_samples(inputs), model, lang)
+        at = shlex.quote(str(output))
+        steps = f"python {at} verify"
+        if lang == "c":
+            steps = (
+                f"\n  cmake -S {at} -B {at}/build && cmake --build {at}/build -j"
+                f"\n  {at}/build/harness-run {at}/artifact --verify"
+            )
+        message = f"Wrote {output} ({size / 1e6:.1f} MB). Try: {steps}"
         show({"bundle": str(output), "bytes": size}, lambda: say(message))

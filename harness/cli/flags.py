@@ -12,7 +12,8 @@ Model = Annotated[str, Argument(metavar="MODEL", help="An ONNX file, or hf://ORG
 ArtifactPath = Annotated[str, Argument(metavar="ARTIFACT", help="A folder from `compile`.")]
 Target = Annotated[str, Option(metavar="trt|cuda|cpu", help="What to build for.")]
 Arch = Annotated[
-    str | None, Option(metavar="sm_89", help="The GPU or CPU. Default: this machine's.")
+    str | None,
+    Option(metavar="sm_89", help="The GPU or CPU, also by name: h100. Default: this one."),
 ]
 Exclude = Annotated[
     list[str] | None, Option(metavar="OP_OR_NODE", help="Keep it off TensorRT. Repeatable.")

@@ -22,6 +22,13 @@ def compile(
         Path | None, Option("--output", "-o", metavar="DIR", help="Default: build/MODEL-TARGET.")
     ] = None,
     arch: flags.Arch = None,
+    host: Annotated[
+        str | None,
+        Option(metavar="aarch64", help="The processor that will run it. Default: this one."),
+    ] = None,
+    cuda_version: Annotated[
+        str | None, Option(metavar="12|13", help="The CUDA that the GPU's driver serves.")
+    ] = None,
     exclude: flags.Exclude = None,
     require_full: Annotated[
         bool, Option("--require-full", help="Fail if any node stays off TensorRT.")
@@ -51,6 +58,8 @@ def compile(
             output,
             **arguments,
             arch=arch,
+            host=host,
+            cuda_version=cuda_version,
             exclude=flags.comma_separated(exclude),
             require_full=require_full,
             dry_run=dry_run,

@@ -1,4 +1,4 @@
-"""The emulator's process. Arguments: the artifact, a specialisation, and a channel."""
+"""The emulator's process. Arguments: the artifact, and a channel."""
 
 import os
 import sys
@@ -10,38 +10,42 @@ from typing import Any
 from harness.artifact.store import Artifact
 from harness.emulator.channel import receive, send
 from harness.errors import HarnessError
+from harness.ops.checks import BadValueError
 from harness.support.options import compute_capability
 
 
-def serve(folder: str, specialisation: int, channel: Connection) -> None:
+def serve(folder: str, channel: Connection) -> None:
     # tvm_ffi imports torch if it can, which takes seconds and may start the real CUDA.
     sys.modules["torch"] = None  # type: ignore[assignment]
     from harness.emulator.device import EmulatedDevice
-    from harness.runtime.gpu import open_on_gpu
+    from harness.runtime.model import Model
 
-    artifact = Artifact.open(folder).specialisations[specialisation]
+    artifact = Artifact.open(folder)
     device = EmulatedDevice(compute_capability(artifact.manifest.arch))
     try:
-        executor, outputs = open_on_gpu(artifact, device), list[Any]()
+        executor, outputs = Model.load(artifact, device), list[Any]()
+        bad_value = None
         while True:
             device.raise_fault()
-            send(
-                channel, {"statistics": device.statistics(), "trace": device.stop_trace()}, outputs
-            )
+            facts = {"statistics": device.statistics(), "trace": device.stop_trace()}
+            send(channel, facts | {"bad_value": bad_value}, outputs)
             request, inputs = receive(channel)
             if request.get("trace"):
                 device.start_trace()
-            outputs = executor.run(inputs, request["wanted"], on_device=False)
+            try:
+                outputs, bad_value = executor.run(inputs, request["wanted"]), None
+            except BadValueError as error:  # The session goes on.
+                outputs, bad_value = [], (str(error), error.node, error.kind)
     except Exception:
         device.raise_fault()  # It is the cause of whatever else went wrong.
         raise
 
 
 def main() -> None:
-    channel = Connection(int(sys.argv[3]))
+    channel = Connection(int(sys.argv[2]))
     with suppress(EOFError, ConnectionError, KeyboardInterrupt):
         try:
-            serve(sys.argv[1], int(sys.argv[2]), channel)
+            serve(sys.argv[1], channel)
         except HarnessError as error:
             send(channel, {"error": str(error), "exit_status": error.exit_status})
         except (EOFError, ConnectionError):

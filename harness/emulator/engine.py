@@ -10,7 +10,7 @@ from harness.artifact.manifest import RegionSpec
 from harness.emulator.fp16 import round_every_half
 from harness.errors import EmulationError
 from harness.frontend import ort, source
-from harness.runtime.feeds import array_at
+from harness.ops.dtypes import byte_size
 
 _ALIGNMENT = 256
 _HostFunction = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
@@ -47,12 +47,12 @@ class StandInContext:
         if not stream:
             raise EmulationError("An engine starts on the default stream, which adds syncs.")
         is_capturing = ctypes.c_int()
-        self._cuda.cudaStreamIsCapturing(ctypes.c_void_p(stream), ctypes.byref(is_capturing))
+        self._cuda.cuStreamIsCapturing(ctypes.c_void_p(stream), ctypes.byref(is_capturing))
         if is_capturing.value and not self._launches:
             raise EmulationError("An engine is captured before it has run once.")
         addresses = tuple(self._addresses[name] for name in self._specs)
         launch = self._launches.setdefault(addresses, _HostFunction(lambda _: self._run(addresses)))
-        return not self._cuda.cudaLaunchHostFunc(ctypes.c_void_p(stream), launch, None)
+        return not self._cuda.cuLaunchHostFunc(ctypes.c_void_p(stream), launch, None)
 
     def _run(self, addresses: tuple[int, ...]) -> None:
         arrays = {
@@ -72,3 +72,12 @@ class StandInContext:
                 np.copyto(arrays[name], result, casting="no")
         except Exception as error:  # Nothing can be raised through the C library that calls this.
             self._cuda.emulator_fail(f"the engine of {self._region.onnx}: {error}".encode())
+
+
+def array_at(address: int, dtype: str, shape: tuple[int, ...]) -> np.ndarray:
+    """A writable view of memory that something else keeps alive."""
+    size = byte_size(dtype, shape)
+    if size == 0:
+        return np.empty(shape, dtype)
+    memory = memoryview((ctypes.c_char * size).from_address(address))
+    return np.frombuffer(memory, dtype).reshape(shape)

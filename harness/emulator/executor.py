@@ -1,13 +1,16 @@
 """An executor that hands each call to an emulator in a process of its own.
 
-TVM can use only one CUDA library in a process, and the caller may want the real one.
+A fault ends the use of a process's stand-in GPU, and the caller's other sessions must go on.
 """
 
 import os
 import subprocess
 import sys
+import threading
 import weakref
+from collections.abc import Sequence
 from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,23 +19,30 @@ from harness.artifact.store import Artifact
 from harness.emulator.channel import receive, send
 from harness.emulator.trace import Trace
 from harness.errors import EmulationError, InputError, MachineError
-from harness.runtime.feeds import require_on_host
+from harness.ops.checks import BadValueError
+from harness.runtime.tensors import is_on_host
 from harness.support.diagnostics import log
 from harness.support.machine import cache_folder
+from harness.support.options import format_shape
 
+Answer = tuple[dict[str, Any], list[np.ndarray]]
 _ERRORS = {error.exit_status: error for error in (EmulationError, InputError, MachineError)}
 
 
 class EmulatedExecutor:
     """`statistics` counts what the stand-in GPU has been asked to do so far."""
 
-    def __init__(self, artifact: Artifact, specialisation: int = 0) -> None:
+    threads, concurrency, run_all = 0, 1, None
+
+    def __init__(self, artifact: Artifact, original: Path | None = None) -> None:
+        """Messages name `original`, where the artifact is a copy of that."""
         log.info("Starting the emulator")
-        self._specs = artifact.specialisations[specialisation].manifest.inputs
+        self._names = str(artifact.folder), str(original or artifact.folder)
+        self._lock, self._owner, self._is_open = threading.Lock(), os.getpid(), True
         self._channel, theirs = Pipe()
         with theirs:
             module, descriptor = "harness.emulator.child", theirs.fileno()
-            arguments = map(str, (artifact.folder, specialisation, descriptor))
+            arguments = map(str, (artifact.folder, descriptor))
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", module, *arguments],
                 stdin=subprocess.DEVNULL,
@@ -45,27 +55,55 @@ class EmulatedExecutor:
                     "XDG_CACHE_HOME": str(cache_folder("emulator").parents[1]),
                 },
             )
-        self._stop = weakref.finalize(self, _stop, self._process, self._channel)
+        self._stop = weakref.finalize(self, _stop, self._process, self._channel, self._owner)
         self.statistics: dict[str, int] = {}
         self._exchange(None, [])
 
-    def run(self, inputs: list[Any], wanted: list[int], on_device: bool) -> list[Any]:
-        require_on_host(self._specs, inputs)
-        if on_device:
-            raise InputError("An emulated session has no device to leave its results on.")
-        return self._exchange({"wanted": wanted}, inputs)[1]
+    def run(
+        self,
+        inputs: Sequence[Any],
+        wanted: Sequence[int],
+        into: Sequence[Any] | None = None,
+        on_device: bool = False,
+        stream: Any = None,
+    ) -> list[Any]:
+        given = [tensor for tensor in (*inputs, *(into or ())) if tensor is not None]
+        if on_device or stream is not None or not all(map(is_on_host, given)):
+            raise InputError("An emulated session has no device, for tensors or for a stream.")
+        results = self._exchange({"wanted": list(wanted)}, inputs)[1]
+        for position, own in enumerate(into or ()):
+            if own is not None:
+                array, result = np.from_dlpack(own), results[position]
+                if (array.dtype, array.shape) != (result.dtype, result.shape):
+                    kind = f"{result.dtype} {format_shape(result.shape)}"
+                    raise InputError(f"A tensor in `out` should be {kind}.")
+                array[...], results[position] = result, own
+        return results
 
     def trace(self, inputs: list[Any]) -> Trace:
         """Run once, and count what each launch does. The inputs are in the manifest's order."""
-        require_on_host(self._specs, inputs)
         return Trace.parse(self._exchange({"wanted": [], "trace": True}, inputs)[0]["trace"])
 
     def close(self) -> None:
-        self._stop()
+        if os.getpid() == self._owner:
+            with self._lock:
+                self._is_open = False
+                self._stop()
 
-    def _exchange(
-        self, request: dict[str, Any] | None, arrays: list[Any]
-    ) -> tuple[dict[str, Any], list[np.ndarray]]:
+    def _exchange(self, request: dict[str, Any] | None, arrays: Sequence[Any]) -> Answer:
+        if os.getpid() != self._owner:
+            raise MachineError(
+                "A GPU session cannot be used after a fork. Load it in this process."
+            )
+        with self._lock:
+            header, results = self._ask(request, arrays)
+        if header["bad_value"]:
+            raise BadValueError(*header["bad_value"])
+        return header, results
+
+    def _ask(self, request: dict[str, Any] | None, arrays: Sequence[Any]) -> Answer:
+        if not self._is_open:
+            raise InputError("This session is closed. Load the artifact again.")
         if not self._stop.alive:
             raise EmulationError("The emulator has stopped. Load the artifact again.")
         try:
@@ -73,19 +111,20 @@ class EmulatedExecutor:
                 send(self._channel, request, arrays)
             header, results = receive(self._channel)
             if "error" in header:
-                raise _ERRORS[header["exit_status"]](header["error"])
+                raise _ERRORS[header["exit_status"]](header["error"].replace(*self._names))
         except (EOFError, ConnectionError):
             status = self._process.wait()
-            self.close()
+            self._stop()
             raise EmulationError(f"The emulator ended with status {status}.") from None
         except BaseException:
-            self.close()  # An answer that is still to come would be taken for the next call's.
+            self._stop()  # An answer that is still to come would be taken for the next call's.
             raise
         self.statistics = header["statistics"]
         return header, results
 
 
-def _stop(process: subprocess.Popen[bytes], channel: Connection) -> None:
+def _stop(process: subprocess.Popen[bytes], channel: Connection, owner: int) -> None:
     channel.close()
-    process.kill()
-    process.wait()
+    if os.getpid() == owner:
+        process.kill()
+        process.wait()

@@ -12,6 +12,8 @@ import onnx_ir as ir
 import onnxruntime
 
 from harness.frontend import storage
+from harness.frontend.unsigned import make_unsigned, may_saturate
+from harness.ops.graph import all_nodes
 from harness.ops.nodes import constant_of, give_up, operands
 from harness.ops.shapes import schema_of
 from harness.support.machine import cache_folder
@@ -61,6 +63,8 @@ def open_session(
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     if not optimise:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        if isinstance(model, ir.Model) and any(map(may_saturate, all_nodes(model))):
+            make_unsigned(model := model.clone())
 
     def opened(source: str | bytes) -> onnxruntime.InferenceSession:
         return _Session(source, options, providers=providers, enable_fallback=0)
@@ -117,7 +121,8 @@ def _evaluated(model: onnx.ModelProto, feeds: dict[str, np.ndarray]) -> Any:
     """ONNX Runtime lacks the newest operators, and float64 or bfloat16 kernels for many others."""
     session = None
     try:
-        session = open_session(model, optimise=False, threads=1)
+        given = ir.from_proto(model) if may_saturate(model.graph.node[0]) else model
+        session = open_session(given, optimise=False, threads=1)
         return session.run(None, feeds)
     except OrtError as error:
         if session and type(error.__cause__).__name__ not in ("NotImplemented", "RuntimeError"):

@@ -59,7 +59,7 @@ define("LpNormalization RMSNormalization", _NORMALISES)
 
 define(
     "RandomNormal RandomNormalLike RandomUniform RandomUniformLike Bernoulli Multinomial",
-    T.RANDOM | T.HAS_CONVERTER,
+    T.RANDOM,
 )
 define("CastLike Clip Range", T.HAS_CONVERTER)
 define("Clip Concat Gemm MatMul Max Mean Min Mod Sum", T.SAME_TYPES)

@@ -1,1 +1,1 @@
-"""Running an artifact. It needs numpy and TVM's runtime libraries, and no compiler."""
+"""Running an artifact: the C++ runtime in native/, and Python's face on it."""

@@ -1,6 +1,5 @@
 """Holding a caller's tensors to an artifact's interface."""
 
-import ctypes
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,10 +7,9 @@ import numpy as np
 
 from harness.artifact.store import Artifact
 from harness.errors import InputError
-from harness.ops.dtypes import TensorSpec, byte_size
+from harness.ops.dtypes import TensorSpec
+from harness.runtime.tensors import is_on_host
 from harness.support.options import format_shape, format_shapes, require_choice
-
-_HOST_DEVICES = (1, 3)  # DLPack's CPU and pinned memory.
 
 
 def specialisation_for(builds: Sequence[Artifact], feeds: Mapping[str, Any]) -> int:
@@ -51,7 +49,7 @@ def _accepted(spec: TensorSpec, tensor: Any) -> Any:
         array = np.asarray(tensor)
     elif not hasattr(tensor, "__dlpack__"):
         raise InputError(f"Input '{spec.name}' is a {type(tensor).__name__}, not a tensor.")
-    elif tensor.__dlpack_device__()[0] in _HOST_DEVICES:
+    elif is_on_host(tensor):
         array = np.from_dlpack(tensor)
     else:
         return tensor
@@ -69,16 +67,15 @@ def require_match(spec: TensorSpec, dtype: str, shape: Sequence[int]) -> None:
         )
 
 
-def require_on_host(specs: Sequence[TensorSpec], inputs: Sequence[Any]) -> None:
-    for spec, tensor in zip(specs, inputs, strict=True):
-        if not isinstance(tensor, np.ndarray):
-            raise InputError(f"Input '{spec.name}' is on a device. Move it to the CPU.")
-
-
-def array_at(address: int, dtype: str, shape: tuple[int, ...]) -> np.ndarray:
-    """A writable view of memory that something else keeps alive."""
-    size = byte_size(dtype, shape)
-    if size == 0:
-        return np.empty(shape, dtype)
-    memory = memoryview((ctypes.c_char * size).from_address(address))
-    return np.frombuffer(memory, dtype).reshape(shape)
+def output_buffers(specs: Sequence[TensorSpec], out: Mapping[str, Any] | None) -> list[Any]:
+    """The caller's tensor for each wanted output, or None."""
+    out = {} if out is None else out
+    if not isinstance(out, Mapping):
+        raise InputError("Give `out` as a dictionary from names to tensors.")
+    for name, tensor in out.items():
+        require_choice("output in `out`", name, [spec.name for spec in specs])
+        if not hasattr(tensor, "__dlpack__"):
+            raise InputError(f"Output '{name}' is a {type(tensor).__name__}, not a tensor.")
+        if isinstance(tensor, np.ndarray) and not (tensor.flags.carray and tensor.dtype.isnative):
+            raise InputError(f"Output '{name}' must be contiguous, writable and in native order.")
+    return [out.get(spec.name) for spec in specs]

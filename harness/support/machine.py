@@ -16,7 +16,7 @@ PINNED = {"apache-tvm": "0.27.0.post1", "apache-tvm-ffi": "0.1.14.post1"}
 SWAP_ONNXRUNTIME = (
     "pip uninstall -y onnxruntime onnxruntime-gpu && pip install 'onnxruntime-gpu[cuda,cudnn]'"
 )
-_ATTRIBUTE_MAJOR, _ATTRIBUTE_MINOR = 75, 76
+_ATTRIBUTE_PROCESSORS, _ATTRIBUTE_MAJOR, _ATTRIBUTE_MINOR = 16, 75, 76
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,7 @@ class Gpu:
     name: str
     capability: int
     driver_cuda_major: int
+    processors: int = 0
 
     @property
     def arch(self) -> str:
@@ -37,15 +38,18 @@ def find_gpu(index: int = 0) -> Gpu | None:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
         return None
-    device, major, minor, version = (ctypes.c_int() for _ in range(4))
+    device, major, minor, version, processors = (ctypes.c_int() for _ in range(5))
     if driver.cuInit(0) or driver.cuDeviceGet(ctypes.byref(device), index):
         return None
     name = ctypes.create_string_buffer(256)
     driver.cuDeviceGetName(name, len(name), device)
     driver.cuDeviceGetAttribute(ctypes.byref(major), _ATTRIBUTE_MAJOR, device)
     driver.cuDeviceGetAttribute(ctypes.byref(minor), _ATTRIBUTE_MINOR, device)
+    driver.cuDeviceGetAttribute(ctypes.byref(processors), _ATTRIBUTE_PROCESSORS, device)
     driver.cuDriverGetVersion(ctypes.byref(version))
-    return Gpu(name.value.decode(), major.value * 10 + minor.value, version.value // 1000)
+    return Gpu(
+        name.value.decode(), major.value * 10 + minor.value, version.value // 1000, processors.value
+    )
 
 
 def is_jetson() -> bool:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from harness.errors import InputError
+from harness.support.toolchain import CUDA_VERSIONS
 
 
 class Target(NamedTuple):
@@ -23,6 +24,13 @@ class Target(NamedTuple):
 TARGETS = {"trt": Target(True, has_engines=True), "cuda": Target(True), "cpu": Target(False)}
 PRECISIONS = ("fp32", "fp16")
 OLDEST_ARCH = 75
+HOSTS = ("aarch64", "x86_64")
+# For --arch: the capability and the multiprocessors. The h100 and a100 are the SXM boards.
+GPU_NAMES = {
+    **{"t4": (75, 40), "a10": (86, 72), "l4": (89, 58), "a100": (80, 108), "h100": (90, 132)},
+    **{"rtx3090": (86, 82), "rtx4090": (89, 128), "rtx5090": (120, 170)},
+    **{"orin-nano": (87, 8), "orin-nx": (87, 8), "agx-orin": (87, 16), "thor": (110, 20)},
+}
 
 Shape = tuple[int, ...]
 Shapes = Mapping[str, Sequence[int] | Sequence[Sequence[int]]]
@@ -72,9 +80,17 @@ class BuildOptions:
     dry_run: bool = False
     strict: bool = False
     dump: Path | None = None
+    host: str | None = None
+    cuda_version: int | str | None = None
 
     def __post_init__(self) -> None:
         require_choice("target", self.target, TARGETS)
+        if self.host is not None:
+            require_choice("--host", self.host, HOSTS)
+        if self.cuda_version is not None:
+            require_choice("--cuda-version", str(self.cuda_version), list(map(str, CUDA_VERSIONS)))
+            if not TARGETS[self.target].on_gpu:
+                raise InputError("--cuda-version applies to builds for a GPU only.")
         if not TARGETS[self.target].has_engines and (self.exclude or self.require_full):
             raise InputError("--exclude and --require-full apply to --target trt only.")
         if TARGETS[self.target].on_gpu and self.arch is not None:
@@ -82,10 +98,15 @@ class BuildOptions:
 
 
 def compute_capability(arch: str) -> int:
-    """`sm_89` gives 89."""
+    """`sm_89` and `rtx4090` give 89."""
+    if arch in GPU_NAMES:
+        return GPU_NAMES[arch][0]
     match = re.fullmatch(r"sm_(\d{2,3})a?", arch)
     if not match or int(match[1]) < OLDEST_ARCH:
-        raise InputError(f"--arch takes sm_{OLDEST_ARCH} or later, such as sm_89, not '{arch}'.")
+        raise InputError(
+            f"--arch takes sm_{OLDEST_ARCH} or later, such as sm_89, not '{arch}'. "
+            f"It also takes these GPUs: {', '.join(GPU_NAMES)}."
+        )
     return int(match[1])
 
 

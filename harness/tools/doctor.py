@@ -16,6 +16,7 @@ from harness.support.machine import (
     physical_cores,
     require_pinned_tvm,
 )
+from harness.support.nvrtc import load_nvrtc
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ def diagnose() -> Diagnosis:
         return all(part.ok for part in parts if part.name in names)
 
     base = "TVM", "C++ compiler", "ONNX Runtime"
-    cuda, on_gpu = has(*base, "CUDA"), has("TVM", "CUDA", "GPU")
+    cuda, on_gpu = has(*base, "CUDA"), has("TVM", "GPU")
     targets = [
         Ability("trt", cuda and has("TensorRT"), on_gpu and has("TensorRT on this GPU"), cuda),
         Ability("cuda", cuda, on_gpu, cuda),
@@ -110,7 +111,7 @@ def _gpu_peers() -> str:
 
 def _cuda() -> str:
     toolchain.cuda_include_folders()
-    return f"NVRTC {toolchain.nvrtc_version()}, with headers"
+    return f"NVRTC {load_nvrtc().version}, with headers"
 
 
 def _gpu() -> str:

@@ -13,6 +13,7 @@ from harness.support.relax.exprs import Expr, array_of, is_constant
 
 # Below this, a constant costs less in the library than as an argument of each call.
 _SMALLEST_BYTES = 4096
+_ALIGNMENT = 256  # Kernels read the mapped file as it lies.
 
 
 class WeightFile:
@@ -43,4 +44,5 @@ class WeightFile:
             with self._path.open("ab") as file:
                 self._offsets[digest] = file.tell()
                 file.write(content)
+                file.write(bytes(-len(content) % _ALIGNMENT))
         return Weight(self._offsets[digest], array.dtype.name, array.shape)

@@ -1,8 +1,6 @@
 import itertools
 import json
 import math
-import os
-import shutil
 import subprocess
 from pathlib import Path
 
@@ -16,7 +14,8 @@ from harness.backends.cpu.target import CPUS
 from harness.support.machine import cpu_features
 from models.network import Network
 from tests.backends.networks import networks
-from tests.support import ROOT, assert_close, check_build, expected, random_feeds, save
+from tests.c_builds import QEMU, built, c_bundle, needs_cross_tools
+from tests.support import check_build, save
 
 RUNNABLE = [cpu.name for cpu in CPUS.values() if cpu_features() >= set(cpu.features)]
 
@@ -167,30 +166,24 @@ def test_a_long_sum_keeps_its_digits(tmp_path):
     np.testing.assert_allclose(mean, 0.1, rtol=1e-6)
 
 
-def test_a_cpu_that_lacks_a_feature_gets_an_error(small_model, tmp_path, monkeypatch):
-    report = harness.compile(small_model, "cpu", tmp_path / "out", arch=RUNNABLE[-1])
-    lacking = CPUS[RUNNABLE[-1]].features[-1]
-    monkeypatch.setattr("harness.runtime.vm.cpu_features", lambda: cpu_features() - {lacking})
-    with pytest.raises(harness.MachineError, match=f"needs a CPU with {lacking}"):
-        harness.load(report)
+def test_a_cpu_that_lacks_a_feature_gets_an_error(small_model, tmp_path):
+    file = Path(harness.compile(small_model, "cpu", tmp_path / "out"), "manifest.json")
+    manifest = json.loads(file.read_text())
+    manifest["host"]["features"].append("avx4096")
+    file.write_text(json.dumps(manifest))
+    with pytest.raises(harness.MachineError, match="needs a CPU with avx4096"):
+        harness.load(file.parent)
 
 
-@pytest.mark.skipif(not shutil.which("aarch64-linux-gnu-g++"), reason="no cross compiler")
+@needs_cross_tools
 def test_aarch64(tmp_path):
-    """With HARNESS_AARCH64_PYTHON, it also runs: see docs/cpu.md."""
-    path = save(large_layers(), tmp_path)
-    report = harness.compile(path, "cpu", tmp_path / "out", arch="aarch64")
-    assert Path(report, "model.so").read_bytes()[18] == 183  # ELF's EM_AARCH64.
-    if python := os.environ.get("HARNESS_AARCH64_PYTHON"):
-        feeds = random_feeds(harness.artifact.store.Artifact.open(report).manifest.inputs)
-        np.savez(tmp_path / "in.npz", **feeds)
-        script = (
-            "import harness, numpy as np;"
-            "np.savez('got.npz', *harness.load('out').run(None, dict(np.load('in.npz'))))"
-        )
-        settings = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(ROOT)}}
-        subprocess.run([*python.split(), "-c", script], check=True, **settings)
-        assert_close(list(np.load(tmp_path / "got.npz").values()), expected(path, feeds))
+    report = harness.compile(
+        save(large_layers(), tmp_path), "cpu", tmp_path / "out", arch="aarch64"
+    )
+    bundle = c_bundle(report.artifact, tmp_path / "c")
+    subprocess.run(
+        [*QEMU, built(bundle) / "harness-run", bundle / "artifact", "--verify"], check=True
+    )
 
 
 def test_a_long_chain_of_functions_compiles(tmp_path):

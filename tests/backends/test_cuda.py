@@ -6,6 +6,7 @@ import pytest
 from cuda.pathfinder import find_nvidia_binary_utility
 
 import harness
+from harness.backends.cuda.gpus import gpu_of
 from harness.backends.cuda.problem import Problem
 from harness.backends.cuda.tiles import ranked_tiles
 from harness.backends.cuda.tuning import TileChooser, keep_records
@@ -62,15 +63,15 @@ def test_each_architecture_gets_tensor_cores_and_no_spills(tmp_path, arch):
 
 def test_tuning_records_steer_later_builds(tmp_path, monkeypatch):
     problem = Problem("float16", 1, 400, 64, 576, 9)
-    *_, worst = ranked_tiles(problem, 89)
-    assert TileChooser(89)(problem) != worst
+    *_, worst = ranked_tiles(problem, gpu_of("sm_89"))
+    assert TileChooser(gpu_of("sm_89"))(problem) != worst
     keep_records(tmp_path, "sm_89", "a GPU", {problem.key: worst})
     keep_records(tmp_path, "sm_89", "a GPU", {"another shape": worst})
     monkeypatch.setenv("HARNESS_TUNING", str(tmp_path))
-    assert TileChooser(89)(problem) == worst != TileChooser(90)(problem)
+    assert TileChooser(gpu_of("sm_89"))(problem) == worst != TileChooser(gpu_of("sm_90"))(problem)
     (tmp_path / "sm_89.json").write_text("{}")
     with pytest.raises(harness.InputError, match="tuning records"):
-        TileChooser(89)
+        TileChooser(gpu_of("sm_89"))
 
 
 def test_fp16_ships_machine_code_and_counts_its_launches(small_model, tmp_path):

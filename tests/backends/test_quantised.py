@@ -8,6 +8,7 @@ from onnxruntime import quantization
 
 import harness
 from harness.artifact.store import Artifact
+from harness.tools.verify.reference import Reference
 from harness.tools.verify.run import verify_artifact
 from harness.tools.verify.runner import Runner
 from harness.tools.verify.tolerance import Tolerance
@@ -128,3 +129,19 @@ def test_ties_round_to_even_and_ends_saturate(tmp_path, target):
     }"""
     x = np.float32([[0.25, 0.75, -0.25, -1.25, 1e3, -1e3], [0.5, 1.5, 2.5, -0.5, 127.5, -128.5]])
     check_build(save(text, tmp_path), tmp_path, target, [{"x": x}], tolerance=0)
+
+
+@pytest.mark.parametrize("signed", ["weights", "both"])
+@pytest.mark.parametrize("op", ["MatMulInteger", "QLinearMatMul", "QLinearConv"])
+def test_the_reference_does_not_saturate(tmp_path, op, signed):
+    """Two products of 255 and 127 overflow 16 bits."""
+    net, kind = Network(), np.int8 if signed == "both" else np.uint8
+    shape = (16, 64, 1, 1) if op == "QLinearConv" else (64, 64)
+    sample, zero = np.full(shape, np.iinfo(kind).max, kind), kind(np.iinfo(kind).min)
+    x, w = net.input("x", sample), np.full(shape, 127, np.int8)
+    scaled = x, 1.0, zero, w, 1.0, np.int8(0), 255.0 * 127, kind(0)
+    y = net.op(op, x, w, zero) if op == "MatMulInteger" else net.op(op, *scaled)
+    report = harness.compile(save(net.model({"y": y}), tmp_path), "cpu", tmp_path / "out")
+    (answer,) = Reference.of(Artifact.open(report)).answers([{"x": sample}])
+    assert np.unique(answer["y"]).tolist() == [64 * 255 * 127 if op == "MatMulInteger" else 64]
+    assert np.array_equal(harness.load(report).run(None, {"x": sample})[0], answer["y"])

@@ -1,49 +1,53 @@
 """Programs that use the stand-in GPU directly. Each needs a process of its own."""
 
 import sys
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
 
+from benchmarks.gpu.driver import Driver, as_engine
 from harness.artifact.store import Artifact
 from harness.emulator.device import EmulatedDevice
-from harness.emulator.engine import StandInContext
-from harness.runtime.gpu import open_on_gpu
-from harness.runtime.graph_executor import CudaGraphExecutor
+from harness.emulator.engine import StandInContext, array_at
+from harness.runtime.model import Model
 from harness.runtime.session import Session
 from harness.tools.bench.gpu_peers import engine_runner
 from tests.support import assert_close, expected, random_feeds
 
 
 def _recorded(device, artifact, work):
-    executor = CudaGraphExecutor(device, artifact.manifest.inputs, artifact.manifest.inputs)
-    executor.record(lambda inputs: work(executor, inputs))
+    try:
+        Model.of_engine(as_engine(work), device, artifact.manifest.inputs)
+    finally:
+        device.raise_fault()
 
 
 def allocation_in_capture(device, artifact):
-    _recorded(device, artifact, lambda executor, _: [executor.tensor(artifact.manifest.inputs[0])])
+    _recorded(device, artifact, lambda *_: Driver(device).create("cuMemAlloc_v2", 4))
 
 
 def sync_in_capture(device, artifact):
-    _recorded(device, artifact, lambda executor, inputs: executor.synchronise() or inputs)
+    driver = Driver(device)
+    _recorded(device, artifact, lambda _, stream: driver.call("cuStreamSynchronize", stream))
 
 
 def _context(device, artifact):
-    region = artifact.manifest.regions[0]
-    executor = CudaGraphExecutor(device, [], [])
+    region, driver = artifact.manifest.regions[0], Driver(device)
     context = StandInContext(artifact.folder / region.onnx, region, device.library)
-    return context, executor.tensor(region.inputs[0]), executor
+    address = driver.create("cuMemAlloc_v2", region.inputs[0].nbytes)
+    return context, address, driver.create("cuStreamCreate", 1)
 
 
 def misaligned_address(device, artifact):
-    context, tensor, _ = _context(device, artifact)
-    context.set_tensor_address("input0", tensor.data_ptr() + 64)
+    context, address, _ = _context(device, artifact)
+    context.set_tensor_address("input0", address + 64)
 
 
 def unset_binding(device, artifact):
-    context, tensor, executor = _context(device, artifact)
-    context.set_tensor_address("input0", tensor.data_ptr())
-    context.execute_async_v3(executor.stream)
+    context, address, stream = _context(device, artifact)
+    context.set_tensor_address("input0", address)
+    context.execute_async_v3(stream)
 
 
 def _model(artifact):
@@ -51,21 +55,23 @@ def _model(artifact):
 
 
 def one_call(device, artifact):
-    session = Session(artifact, open_on_gpu(artifact, device))
+    session = Session(artifact, Model.load(artifact, device))
     feeds = random_feeds(session.get_inputs())
     assert_close(session.run(None, feeds), expected(_model(artifact), feeds))
 
 
 def missing_wait(device, artifact):
-    session = Session(artifact, open_on_gpu(artifact, device))
-    session.executor.synchronise = lambda: None
-    feeds = random_feeds(session.get_inputs())
-    assert_close(session.run(None, feeds), expected(_model(artifact), feeds))
+    driver, host = Driver(device), np.zeros(4, np.uint8)
+    address, stream = driver.create("cuMemAlloc_v2", 4), driver.create("cuStreamCreate", 1)
+    pinned = driver.create("cuMemHostAlloc", 4, 0)
+    driver.call("cuMemsetD8Async", address, 7, 4, stream)
+    driver.call("cuMemcpyDtoHAsync_v2", pinned, address, 4, stream)
+    assert_close([array_at(pinned, "uint8", (4,))], [host + 7])
 
 
 def tensors_on_the_device(device, artifact):
     """The model's output has its input's shape, so it can be fed back."""
-    session = Session(artifact, open_on_gpu(artifact, device))
+    session = Session(artifact, Model.load(artifact, device))
     feeds = random_feeds(session.get_inputs())
     (on_device,) = session.run(None, feeds, on_device=True)
 
@@ -73,7 +79,7 @@ def tensors_on_the_device(device, artifact):
         __dlpack_device__ = on_device.__dlpack_device__
 
         def __dlpack__(self, stream):
-            assert stream == session.executor.stream
+            assert stream == session.executor.call("handover_stream")
             return on_device.__dlpack__()
 
     (once,) = expected(_model(artifact), feeds)
@@ -83,7 +89,7 @@ def tensors_on_the_device(device, artifact):
 
 def an_engine_alone(device, artifact):
     (region,) = artifact.manifest.regions
-    engine = device.engine(artifact, region)
+    engine = partial(device.engine, artifact, region)
     runner = engine_runner("alone", engine, device, region.inputs, region.outputs)
     feeds = random_feeds(region.inputs)
     assert_close(runner.run(feeds), expected(artifact.folder / region.onnx, feeds))

@@ -7,7 +7,7 @@ import pytest
 
 import harness
 from harness.emulator.host_build import DRIVER
-from harness.support.toolchain import cuda_runtime_library, cxx
+from harness.support.toolchain import cxx
 from tests.support import ROOT, assert_close, cli, expected, random_feeds, save
 
 
@@ -24,7 +24,8 @@ def test_engines_and_kernels_replay_as_one_graph_with_one_wait(mixed_artifact, s
             assert_close(session.run(None, feeds), expected(small_model, feeds))
         added = {key: count - loaded[key] for key, count in session.executor.statistics.items()}
     assert loaded["captures"] == 1
-    assert {key: n for key, n in added.items() if n} == {"graph_launches": 3, "synchronisations": 3}
+    wanted = {"graph_launches": 3, "synchronisations": 3, "transfers": 9}
+    assert {key: n for key, n in added.items() if n} == wanted
 
 
 @pytest.mark.parametrize("target", ["trt", "cuda"])
@@ -59,7 +60,7 @@ def test_paths_that_need_device_memory(tmp_path, scenario):
 
 def test_nvidias_libraries_may_be_loaded_first(mixed_artifact, tmp_path, monkeypatch):
     """As by PyTorch's CUDA build, which tvm_ffi imports. The driver here finds no GPU."""
-    runtime, driver = cuda_runtime_library(), tmp_path / DRIVER
+    driver = tmp_path / DRIVER
     command = [cxx(), "-shared", f"-Wl,-soname,{DRIVER}", "-x", "c++", "-", "-o", driver]
     failing = "".join(
         f'extern "C" int {name}() {{ return 100; }}' for name in ("cuInit", "cuModuleLoadData")
@@ -67,7 +68,7 @@ def test_nvidias_libraries_may_be_loaded_first(mixed_artifact, tmp_path, monkeyp
     subprocess.run(command, input=failing, text=True, check=True)
     (tmp_path / "torch.py").write_text(
         "import ctypes, sys\n"
-        f"for path in {[str(runtime), str(driver)]}: ctypes.CDLL(path, ctypes.RTLD_GLOBAL)\n"
+        f"ctypes.CDLL({str(driver)!r}, ctypes.RTLD_GLOBAL)\n"
         "print('CUDA is loaded', file=sys.stderr)\n"
         "raise ImportError\n"
     )

@@ -8,6 +8,7 @@ from harness.frontend import ort
 from harness.frontend.passes.break_cycles import break_cycles
 from harness.frontend.prepare import count_operators
 from harness.ops.nodes import constant_of, static_shape
+from harness.ops.random_state import RANDOM_STATE
 from tests.support import assert_close, expected, parse, prepared, save
 
 DYNAMIC = "g (float[N,3,H,W] images) => (float[N,3,H,W] y) { y = Relu(images) }"
@@ -70,7 +71,8 @@ def test_folding_leaves_random_quantised_and_huge_constants(tmp_path):
         w = DequantizeLinear(q, s)  b = Mul(x, w)
         e = Expand(s, big)  c = Add(x, e) }"""
     model, diagnostics = prepared(save(text, tmp_path))
-    assert {"RandomUniform", "DequantizeLinear", "Expand"} <= count_operators(model).keys()
+    assert {"DequantizeLinear", "Expand"} <= count_operators(model).keys()
+    assert model.graph.inputs[-1].name == RANDOM_STATE.name and model.graph.inputs[-1].uses()
     assert [finding.kind for finding in diagnostics.findings] == ["fold_limit"]
 
 

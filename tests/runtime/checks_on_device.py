@@ -9,7 +9,7 @@ from harness.artifact.store import Artifact
 from harness.emulator.device import EmulatedDevice
 from harness.ops.checks import BadValueError
 from harness.runtime.device import Device
-from harness.runtime.gpu import open_on_gpu
+from harness.runtime.model import Model
 from harness.runtime.session import Session
 from harness.support.machine import find_gpu
 
@@ -31,7 +31,7 @@ class OnDevice:
 
 def main(artifact):
     device = Device() if find_gpu() else EmulatedDevice()
-    session = Session(artifact, open_on_gpu(artifact, device))
+    session = Session(artifact, Model.load(artifact, device))
 
     def after(at):
         return {"at": OnDevice(session.run("next", {"at": np.int64([at])}, on_device=True)[0])}
@@ -42,10 +42,10 @@ def main(artifact):
             session.run(None, four, on_device=on_device)
         with pytest.raises(BadValueError, match="'divide'"):
             session.run(None, two, on_device=on_device)
-    calls, call = [], device.cuda.call
-    device.cuda.call = lambda name, *arguments: (calls.append(name), call(name, *arguments))[1]
+    before = None if find_gpu() else device.statistics()
     assert session.run(None, one) == [2, -2]
-    assert (calls.count("GraphLaunch"), calls.count("StreamSynchronize")) == (1, 1)
+    for name in ("graph_launches", "synchronisations") if before else ():
+        assert device.statistics()[name] == before[name] + 1
 
 
 if __name__ == "__main__":

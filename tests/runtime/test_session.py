@@ -6,8 +6,6 @@ import pytest
 
 import harness
 from harness import InputError, MachineError
-from harness.artifact.manifest import KernelSpec
-from harness.runtime.device import choose_image
 from harness.support.machine import find_gpu
 from tests.support import assert_close, expected, random_feeds, save
 
@@ -81,14 +79,6 @@ def test_compiling_again_into_a_loaded_folder_gives_the_new_model(tmp_path):
 def test_a_gpu_build_never_falls_back_to_the_cpu(trt_artifact):
     with pytest.raises(MachineError, match="--emulate"):
         harness.load(trt_artifact)
-
-
-def test_the_cubin_serves_its_generation_and_ptx_the_later_ones():
-    kernels = KernelSpec("sm_80", "source", "cubin", "ptx")
-    images = [choose_image(kernels, gpu) for gpu in (80, 89, 87, 90, 120)]
-    assert images == ["cubin", "cubin", "ptx", "ptx", "ptx"]
-    with pytest.raises(InputError, match="--arch sm_75"):
-        choose_image(kernels, 75)
 
 
 def test_large_results_belong_to_the_caller(tmp_path):

@@ -119,7 +119,7 @@ def check(model_file):
         assert calls["create_timing_cache"] == (timings,)
     if flag := getattr(real.NetworkDefinitionCreationFlag, "STRONGLY_TYPED", None):
         assert calls["create_network"] == (1 << flag.value,)
-    load_engine(tensorrt, b"plan", INTERFACE).enqueue([256, 512], 7)
+    load_engine(tensorrt, b"plan", INTERFACE).create_context().enqueue([256, 512], 7)
     assert (calls["set_tensor_address"], calls["execute_async_v3"]) == (("y", 512), (7,))
 
     failing = {"parse": lambda *_: False, "desc": lambda: "no plugin", "node_name": lambda: "n"}

@@ -94,7 +94,7 @@ def deployed(trt_artifact, tmp_path, monkeypatch):
 
 
 def test_the_artifacts_own_engine_is_used_and_failures_are_not_ignored(deployed, caplog):
-    loaded = deployed.open()
+    loaded = deployed.open().create_context()
     assert deployed.runtime.opened == [deployed.plan.read_bytes()] and not caplog.records
     loaded.enqueue([256, 512, 768], stream=1)
     with pytest.raises(MachineError, match="refuses the address"):

@@ -17,7 +17,7 @@ from harness.backends.protocol import Backend, Destination, Job
 class CpuBackend(Backend):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        self.cpu = choose_cpu(job.options.arch)
+        self.cpu = choose_cpu(job.options.arch, job.options.host)
         job.report.arch = self.cpu.name
 
     def find_tools(self) -> dict[str, str]:
@@ -32,9 +32,10 @@ class CpuBackend(Backend):
             job.dump("lowered", module)
             with job.diagnostics.stage("codegen", f"Generating code for {cpu.name}"):
                 probed, peak_flops = with_peak_probe(module, cpu)
+                kernels = f"{job.prefix}kernels.json"
+                to.manifest.cpu = CpuSpec(scratch_bytes(module), peak_flops, kernels)
                 self.link(
                     probed, target, to, use_own_functions, fence_remainders, **link_settings(cpu)
                 )
-        to.manifest.cpu = CpuSpec(scratch_bytes(module), peak_flops, f"{job.prefix}kernels.json")
         described = describe_kernels(module, self.imported.numbered)
-        (to.folder / to.manifest.cpu.kernels).write_text(json.dumps(described))
+        (to.folder / kernels).write_text(json.dumps(described))

@@ -1,4 +1,4 @@
-"""Linking a CPU library with its threads, for this machine or another."""
+"""Linking a CPU library for this machine or another."""
 
 import hashlib
 import os
@@ -14,7 +14,7 @@ from harness.support.machine import cache_folder
 from harness.support.staging import staged_file
 from harness.support.toolchain import cxx
 
-_THREADS = Path(__file__).with_name("threads.cc")
+_IMPORTS = Path(__file__).with_name("imports.cc")
 _FLAGS = ("-std=c++17", "-O2", "-fPIC", "-fno-exceptions", "-c")
 
 
@@ -31,14 +31,14 @@ def compiler_for(cpu: Cpu) -> str:
 
 
 def link_settings(cpu: Cpu) -> dict[str, Any]:
-    """Arguments for TVM's `export_library`. With -Bsymbolic, no two libraries share a pool."""
+    """Arguments for TVM's `export_library`. With -Bsymbolic, no two libraries share pointers."""
     compiler = compiler_for(cpu)
-    options = ["-pthread", "-Wl,-Bsymbolic"]
-    return {"cc": compiler, "addons": [str(_threads_object(compiler))], "options": options}
+    options = ["-Wl,-Bsymbolic"]
+    return {"cc": compiler, "addons": [str(_imports_object(compiler))], "options": options}
 
 
-def _threads_object(compiler: str) -> Path:
-    source, changed = _THREADS.read_bytes(), Path(compiler).stat().st_mtime_ns
+def _imports_object(compiler: str) -> Path:
+    source, changed = _IMPORTS.read_bytes(), Path(compiler).stat().st_mtime_ns
     key = hashlib.sha256(repr((compiler, changed, _FLAGS, source)).encode()).hexdigest()
     path = cache_folder("objects") / f"{key[:32]}.o"
     if not path.exists():

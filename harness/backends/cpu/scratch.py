@@ -1,4 +1,4 @@
-"""A kernel's working memory: on the stack, or its thread's own, which threads.cc sets aside."""
+"""A kernel's working memory: on the stack, or its thread's own, which the runtime sets aside."""
 
 import math
 from typing import Any

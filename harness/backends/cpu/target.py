@@ -6,7 +6,7 @@ from typing import Any
 
 import tvm
 
-from harness.errors import MachineError
+from harness.errors import InputError, MachineError
 from harness.support.machine import cpu_features
 from harness.support.options import require_choice
 
@@ -47,21 +47,24 @@ CPUS = {
 }
 
 
-def _of_this_machine() -> list[Cpu]:
-    family = [cpu for cpu in CPUS.values() if cpu.machine == platform.machine()]
+def _family(host: str | None) -> list[Cpu]:
+    machine = host or platform.machine()
+    family = [cpu for cpu in CPUS.values() if cpu.machine == machine]
     if not family:
-        raise MachineError(f"Builds run on x86-64 and aarch64, and this is {platform.machine()}.")
+        raise MachineError(f"Builds run on x86-64 and aarch64, and this is {machine}.")
     return family
 
 
-def baseline_cpu() -> Cpu:
-    return _of_this_machine()[0]
+def baseline_cpu(host: str | None = None) -> Cpu:
+    return _family(host)[0]
 
 
-def choose_cpu(arch: str | None) -> Cpu:
+def choose_cpu(arch: str | None, host: str | None = None) -> Cpu:
     """By default, the fastest that this machine can run."""
     if arch is not None:
         require_choice("--arch for the CPU", arch, CPUS)
+        if host not in (None, CPUS[arch].machine):
+            raise InputError(f"--arch {arch} is no CPU of --host {host}.")
         return CPUS[arch]
-    family = _of_this_machine()
+    family = _family(host)
     return next((cpu for cpu in family[::-1] if cpu_features() >= set(cpu.features)), family[0])

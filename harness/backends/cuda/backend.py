@@ -10,18 +10,19 @@ from tvm.ir import IRModule
 
 from harness.artifact.manifest import KernelSpec
 from harness.artifact.report import KernelReport
+from harness.backends.cpu.link import compiler_for
 from harness.backends.cpu.target import baseline_cpu
-from harness.backends.cuda.gpus import overlaps_kernels
+from harness.backends.cuda.gpus import gpu_of, overlaps_kernels
 from harness.backends.cuda.lower import CudaLowering, cuda_target
 from harness.backends.cuda.nvrtc import compile_source, require_known_arch
 from harness.backends.cuda.overlap import starting_early, with_waits
 from harness.backends.protocol import Backend, Destination, Job
 from harness.support.machine import find_gpu
-from harness.support.options import compute_capability
+from harness.support.nvrtc import load_nvrtc
 from harness.support.relax.dataflow import all_bindings
 from harness.support.relax.exprs import is_kernel_call
 from harness.support.relax.private import cuda_source
-from harness.support.toolchain import cxx, nvrtc_version
+from harness.support.toolchain import CUDA_VERSIONS
 
 DEFAULT_ARCH = "sm_80"
 _FIRST_KERNEL = 'extern "C" __global__'
@@ -30,19 +31,27 @@ _FIRST_KERNEL = 'extern "C" __global__'
 class CudaBackend(Backend):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        arch = job.options.arch or ((gpu := find_gpu()) and gpu.arch)
+        options = job.options
+        # Where --arch is given, this machine's GPU says nothing of the one that is meant.
+        own = None if options.arch else find_gpu()
+        arch = options.arch or (own and own.arch)
         if not arch:
             message = (
                 f"No GPU is here and no --arch is given: building for {DEFAULT_ARCH} and later."
             )
             job.diagnostics.found("default_arch", None, message)
-        self.cpu, self.capability = baseline_cpu(), compute_capability(arch or DEFAULT_ARCH)
+        self.gpu = gpu_of(arch or DEFAULT_ARCH, own.processors if own else 0)
+        self.cpu, self.capability = baseline_cpu(options.host), self.gpu.capability
+        local = find_gpu()
+        is_old = local is not None and local.driver_cuda_major < CUDA_VERSIONS[-1]
+        self.cuda_version = int(options.cuda_version or CUDA_VERSIONS[0 if is_old else -1])
         job.report.arch = f"sm_{self.capability}"
 
     def find_tools(self) -> dict[str, str]:
-        cxx()
-        require_known_arch(self.capability)
-        return {"nvrtc": nvrtc_version()}
+        compiler_for(self.cpu)
+        nvrtc = load_nvrtc(self.cuda_version, self.capability)
+        require_known_arch(nvrtc, self.capability)
+        return {"nvrtc": nvrtc.version}
 
     def write(self, to: Destination) -> None:
         self.write_library(self.imported.module, to)
@@ -53,23 +62,26 @@ class CudaBackend(Backend):
             to.manifest.capture_obstacle = obstacle = "the model chooses a branch as it runs"
             message = f"Calls use plain launches, not a CUDA graph: {obstacle}."
             job.diagnostics.found("no_cuda_graph", None, message)
-        with cuda_target(self.capability) as target:
+        with cuda_target(self.capability, self.cpu.machine) as target:
             with job.diagnostics.stage("lower", "Fusing and scheduling kernels"):
-                module = (lowering := CudaLowering(self.capability)).lower(module)
+                module = (lowering := CudaLowering(self.gpu)).lower(module)
             job.dump("lowered", module)
             with job.diagnostics.stage("codegen", "Generating code"), _keeping_cuda_source():
                 linked = self.link(
-                    starting_early(module) if overlaps else module, target, to, cc=cxx()
+                    starting_early(module) if overlaps else module,
+                    target,
+                    to,
+                    cc=compiler_for(self.cpu),
                 )
         if (source := cuda_source(linked)) is None:
             return  # Engines do all the work.
         source = with_waits(source) if overlaps else source
         if "harness::" in source:
             source = source.replace(_FIRST_KERNEL, f'#include "harness.cuh"\n{_FIRST_KERNEL}', 1)
-        names = (f"{job.prefix}kernels.{suffix}" for suffix in ("cu", "cubin", "ptx"))
-        spec = to.manifest.kernels = KernelSpec(job.report.arch, *names)
+        cu, cubin, ptx = (f"{job.prefix}kernels.{suffix}" for suffix in ("cu", "cubin", "ptx"))
+        spec = to.manifest.kernels = KernelSpec(job.report.arch, cu, cubin, ptx, self.cuda_version)
         with job.diagnostics.stage("nvrtc", f"Compiling CUDA kernels for {spec.arch}"):
-            compiled = compile_source(source, self.capability)
+            compiled = compile_source(source, self.capability, self.cuda_version)
         (to.folder / spec.source).write_text(source)
         (to.folder / spec.cubin).write_bytes(compiled.cubin)
         (to.folder / spec.ptx).write_bytes(compiled.ptx)

@@ -2,10 +2,13 @@
 
 from typing import NamedTuple
 
+from harness.support.options import GPU_NAMES, compute_capability
+
 
 class Gpu(NamedTuple):
     """Shared memory is in KiB: a multiprocessor's, and the most that one block may ask for."""
 
+    capability: int
     processors: int
     shared_kib: int
     block_kib: int = 99  # What every later GPU allows too, since PTX may end up on any of them.
@@ -13,18 +16,22 @@ class Gpu(NamedTuple):
 
 # A common GPU of each architecture.
 _GPUS = {
-    75: Gpu(40, 64, 64),
-    80: Gpu(108, 164),
-    86: Gpu(82, 100),
-    87: Gpu(16, 164),
-    89: Gpu(76, 100),
-    90: Gpu(132, 228),
-    120: Gpu(84, 100),
+    75: Gpu(75, 40, 64, 64),
+    80: Gpu(80, 108, 164),
+    86: Gpu(86, 82, 100),
+    87: Gpu(87, 16, 164),
+    89: Gpu(89, 76, 100),
+    90: Gpu(90, 132, 228),
+    120: Gpu(120, 84, 100),
 }
 
 
-def typical_gpu(capability: int) -> Gpu:
-    return _GPUS.get(capability, _GPUS[90 if capability < 120 else 120])
+def gpu_of(arch: str, processors: int = 0) -> Gpu:
+    """`arch` is a GPU's name, or an architecture, whose `processors` may be known."""
+    capability = compute_capability(arch)
+    typical = _GPUS.get(capability, _GPUS[90 if capability < 120 else 120])
+    count = GPU_NAMES[arch][1] if arch in GPU_NAMES else processors or typical.processors
+    return typical._replace(capability=capability, processors=count)
 
 
 def overlaps_kernels(capability: int) -> bool:

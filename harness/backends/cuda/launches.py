@@ -8,7 +8,7 @@ import numpy as np
 
 from harness.backends.cuda import direct_tiles
 from harness.backends.cuda.emitter import TemplateEmitter, number, slides, template, widest
-from harness.backends.cuda.gpus import typical_gpu
+from harness.backends.cuda.gpus import Gpu
 from harness.backends.cuda.problem import Problem, Tile
 from harness.ops.dtypes import DTYPES, byte_size
 from harness.ops.window import Window
@@ -41,12 +41,12 @@ class Launch:
     shared_bytes: int = 0
 
 
-def problem_of(fused_ops: Sequence[FusedOp], capability: int) -> Problem | None:
+def problem_of(fused_ops: Sequence[FusedOp], gpu: Gpu) -> Problem | None:
     """None unless the anchor is a matmul or a convolution that is not depthwise."""
     problem = _sizes(fused_ops)
     if problem and problem.dtype == "float16" and (image := _as_image(fused_ops[0].anchor)):
         direct = replace(problem, window=image[1])
-        if direct_tiles.ranked_direct_tiles(direct, typical_gpu(capability)):
+        if direct_tiles.ranked_direct_tiles(direct, gpu):
             return direct
     return problem
 

@@ -12,6 +12,7 @@ from tvm.script.ir_builder import tirx as T
 
 from harness.backends.cpu.target import baseline_cpu
 from harness.backends.cuda.emitter import template
+from harness.backends.cuda.gpus import Gpu
 from harness.backends.cuda.launches import matmul_launches, plain_launch, problem_of
 from harness.backends.cuda.tuning import TileChooser
 from harness.transforms.arithmetic import identity, maximum, minimum
@@ -27,17 +28,17 @@ _BLOCK, _WARP = 256, 32
 _FILLS_A_GPU = 16384
 
 
-def cuda_target(capability: int) -> Any:
+def cuda_target(capability: int, host: str | None = None) -> Any:
     settings = {"kind": "cuda", "arch": f"sm_{capability}", "max_shared_memory_per_block": 49152}
-    return tvm.target.Target(settings, host=baseline_cpu().target())
+    return tvm.target.Target(settings, host=baseline_cpu(host).target())
 
 
 class CudaLowering:
     """After `lower`, `groups` has the fused ops of each launch of our own kernels."""
 
-    def __init__(self, capability: int) -> None:
-        self._capability = capability
-        self.choose_tile = TileChooser(capability)
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
+        self.choose_tile = TileChooser(gpu)
         self.groups: list[Sequence[FusedOp]] = []
 
     def lower(self, module: IRModule) -> IRModule:
@@ -46,12 +47,12 @@ class CudaLowering:
 
     @property
     def tensor_core_flops(self) -> int:
-        problems = filter(None, (problem_of(group, self._capability) for group in self.groups))
+        problems = filter(None, (problem_of(group, self._gpu) for group in self.groups))
         return sum(problem.flops for problem in problems if problem.dtype == "float16")
 
     def _kernel(self, fused_ops: Sequence[FusedOp]) -> Kernel:
         self.groups.append(fused_ops)
-        if problem := problem_of(fused_ops, self._capability):
+        if problem := problem_of(fused_ops, self._gpu):
             (launch,) = matmul_launches(fused_ops, problem, [self.choose_tile(problem)])
         else:
             launch = plain_launch(fused_ops)

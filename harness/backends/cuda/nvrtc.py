@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from harness.errors import InputError
-from harness.support.toolchain import cuda_include_folders, load_nvrtc, nvrtc_version
+from harness.support.nvrtc import Nvrtc, header_folders, load_nvrtc
 
 KERNELS = Path(__file__).parent / "kernels"
 
@@ -22,31 +22,15 @@ class Compiled:
         return sum(map(int, re.findall(r"(\d+) bytes (?:spill stores|stack frame)", self.log)))
 
 
-def require_known_arch(capability: int) -> None:
-    _, known = load_nvrtc().nvrtcGetSupportedArchs()
-    if capability not in known:
-        listed = ", ".join(f"sm_{arch}" for arch in known)
-        raise InputError(f"NVRTC {nvrtc_version()} has no sm_{capability}. Choose from: {listed}.")
+def require_known_arch(nvrtc: Nvrtc, capability: int) -> None:
+    if capability not in nvrtc.capabilities:
+        listed = ", ".join(f"sm_{arch}" for arch in nvrtc.capabilities)
+        raise InputError(f"NVRTC {nvrtc.version} has no sm_{capability}. Choose from: {listed}.")
 
 
-def compile_source(source: str, capability: int) -> Compiled:
+def compile_source(source: str, capability: int, cuda_version: int = 13) -> Compiled:
     """Without fast math, which TVM's own NVRTC path always turns on."""
-    nvrtc = load_nvrtc()
     flags = [f"--gpu-architecture=sm_{capability}", "--std=c++17", "--ptxas-options=-v"]
-    flags += ["--split-compile=0", *(f"-I{path}" for path in (KERNELS, *cuda_include_folders()))]
-    _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernels.cu", 0, [], [])
-
-    def fetch(kind: str) -> bytes:
-        _, size = getattr(nvrtc, f"nvrtcGet{kind}Size")(program)
-        content = bytearray(size)
-        getattr(nvrtc, f"nvrtcGet{kind}")(program, content)
-        return bytes(content)
-
-    try:
-        (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), [f.encode() for f in flags])
-        log = fetch("ProgramLog").rstrip(b"\0").decode(errors="replace")
-        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
-            raise RuntimeError(f"NVRTC rejects the generated kernels:\n{log}")
-        return Compiled(fetch("CUBIN"), fetch("PTX").rstrip(b"\0"), log)
-    finally:
-        nvrtc.nvrtcDestroyProgram(program)
+    folders = KERNELS, *header_folders(cuda_version, capability)
+    flags += ["--split-compile=0", *(f"-I{path}" for path in folders)]
+    return Compiled(*load_nvrtc(cuda_version, capability).compile(source, flags))

@@ -6,7 +6,7 @@ The model's cycles only order candidates. They are never reported as a time.
 import math
 
 from harness.backends.cuda import direct_tiles
-from harness.backends.cuda.gpus import Gpu, typical_gpu
+from harness.backends.cuda.gpus import Gpu
 from harness.backends.cuda.problem import Problem, Tile
 
 _STATIC_SHARED_BYTES = 48 << 10
@@ -43,14 +43,13 @@ _TILES = {
 }
 
 
-def is_usable(problem: Problem, tile: Tile, capability: int) -> bool:
+def is_usable(problem: Problem, tile: Tile, gpu: Gpu) -> bool:
     if problem.window:
-        return direct_tiles.fits(problem, tile, typical_gpu(capability))
+        return direct_tiles.fits(problem, tile, gpu)
     return tile in _TILES[problem.dtype]
 
 
-def ranked_tiles(problem: Problem, capability: int) -> list[Tile]:
-    gpu = typical_gpu(capability)
+def ranked_tiles(problem: Problem, gpu: Gpu) -> list[Tile]:
     if problem.window:
         return direct_tiles.ranked_direct_tiles(problem, gpu)
     return sorted(_TILES[problem.dtype], key=lambda tile: _cycles(problem, tile, gpu))

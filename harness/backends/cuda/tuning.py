@@ -5,6 +5,7 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
+from harness.backends.cuda.gpus import Gpu
 from harness.backends.cuda.problem import Problem, Tile
 from harness.backends.cuda.tiles import is_usable, ranked_tiles
 from harness.errors import InputError
@@ -43,16 +44,16 @@ def keep_records(folder: Path, arch: str, gpu: str, winners: Mapping[str, Tile])
 class TileChooser:
     """The user's record, else the shipped one, else the cost model's first choice."""
 
-    def __init__(self, capability: int) -> None:
-        self._capability, self._records = capability, dict[str, Tile]()
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu, self._records = gpu, dict[str, Tile]()
         own = os.environ.get("HARNESS_TUNING")
         if own and not Path(own).is_dir():
             raise InputError(f"HARNESS_TUNING names {own}, which is no folder.")
         for folder in (SHIPPED, Path(own or SHIPPED)):
-            self._records |= read_records(folder / f"sm_{capability}.json")
+            self._records |= read_records(folder / f"sm_{gpu.capability}.json")
 
     def __call__(self, problem: Problem) -> Tile:
         tile = self._records.get(problem.key)
-        if tile is not None and not is_usable(problem, tile, self._capability):
+        if tile is not None and not is_usable(problem, tile, self._gpu):
             raise InputError(f"The tuning record for {problem.key} names no tile of this release.")
-        return tile or ranked_tiles(problem, self._capability)[0]
+        return tile or ranked_tiles(problem, self._gpu)[0]

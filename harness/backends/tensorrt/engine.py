@@ -1,6 +1,6 @@
 """Loading a region's engine, and putting it on a stream."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from harness.artifact.manifest import RegionSpec
@@ -14,22 +14,29 @@ from harness.support.diagnostics import log
 from harness.support.machine import find_gpu
 
 
-class Engine:
-    """An execution context. Like TensorRT's own, it is for one thread at a time."""
+class ExecutionContext:
+    """Like TensorRT's own, it is for one thread at a time."""
 
-    def __init__(
-        self, context: Any, interface: Sequence[TensorSpec], owners: Sequence[Any] = ()
-    ) -> None:
-        self._context, self._names = context, [spec.name for spec in interface]
-        self._owners = owners  # These must outlive the context.
+    def __init__(self, context: Any, engine: "Engine") -> None:
+        self._context, self._engine = context, engine  # The engine must outlive the context.
 
     def enqueue(self, addresses: Sequence[int], stream: int) -> None:
         """Start the engine on the device memory of its inputs and outputs, and do not wait."""
-        for name, address in zip(self._names, addresses, strict=True):
+        for name, address in zip(self._engine.names, addresses, strict=True):
             if not self._context.set_tensor_address(name, address):
                 raise MachineError(f"TensorRT refuses the address {address:#x} for '{name}'.")
         if not self._context.execute_async_v3(stream):
             raise MachineError("TensorRT could not start an engine. --verbose shows its log.")
+
+
+class Engine:
+    """All of a model's calls share it. `create` gives one of TensorRT's execution contexts."""
+
+    def __init__(self, create: Callable[[], Any], interface: Sequence[TensorSpec]) -> None:
+        self._create, self.names = create, [spec.name for spec in interface]
+
+    def create_context(self) -> ExecutionContext:
+        return ExecutionContext(self._create(), self)
 
 
 def open_region(artifact: Artifact, region: RegionSpec, device: int) -> Engine:
@@ -48,7 +55,7 @@ def _open_or_build(
     tensorrt: TensorRt, artifact: Artifact, region: RegionSpec, device: int
 ) -> Engine:
     interface = [*region.inputs, *region.outputs]
-    obstacle = _obstacle(artifact, region, tensorrt)
+    obstacle = _obstacle(artifact, region, tensorrt, device)
     if obstacle is None:
         try:
             plan = artifact.read(str(region.engine))
@@ -71,11 +78,16 @@ def _open_or_build(
     return load_engine(tensorrt, plan, interface, device)
 
 
-def _obstacle(artifact: Artifact, region: RegionSpec, tensorrt: TensorRt) -> str | None:
+def _obstacle(
+    artifact: Artifact, region: RegionSpec, tensorrt: TensorRt, device: int
+) -> str | None:
     if region.engine is None or not artifact.holds(region.engine):
         return "the artifact holds none."
     if artifact.manifest.versions.get(tensorrt.flavour) != tensorrt.version:
         return f"the artifact's own was not built by {tensorrt}."
+    built_on, gpu = artifact.build_record.get("gpu"), find_gpu(device)
+    if built_on and gpu and built_on != gpu.name:  # TensorRT would load it with only a warning.
+        return f"the artifact's own was built on another GPU, {built_on}."
     recorded = artifact.build_record.get("engines", {}).get(region.engine)
     if recorded != artifact.sha256(region.engine):
         return "the artifact's own does not match the hash in its build record."
@@ -97,20 +109,26 @@ def load_engine(
         }
         if found != set(interface):
             raise InputError("its inputs and outputs are not those of its region.")
-        if tensorrt.is_rtx:
-            context, owners = _context_with_kernel_cache(tensorrt, engine, plan, device)
-        else:
-            context, owners = engine.create_execution_context(), []
-        if context is None:
-            raise MachineError(f"{tensorrt} cannot start an engine: {' '.join(errors)}")
-    return Engine(context, interface, [runtime, engine, *owners])
+    owners, entry = [runtime], CacheEntry(tensorrt, plan, "kernels", device)
+
+    def create() -> Any:
+        with tensorrt.collecting_errors() as errors:
+            if tensorrt.is_rtx:
+                context, needed = _context_with_kernel_cache(engine, entry)
+                owners.extend(needed)
+            else:
+                context = engine.create_execution_context()
+            if context is None:
+                require_listed(tensorrt, find_gpu(device))  # If it fails, that is the cause.
+                raise MachineError(f"{tensorrt} cannot start an engine: {' '.join(errors)}")
+        return context
+
+    return Engine(create, interface)
 
 
-def _context_with_kernel_cache(
-    tensorrt: TensorRt, engine: Any, plan: bytes, device: int
-) -> tuple[Any, list[Any]]:
+def _context_with_kernel_cache(engine: Any, entry: CacheEntry) -> tuple[Any, list[Any]]:
     """TensorRT-RTX compiles its kernels when a context is made."""
-    entry, config = CacheEntry(tensorrt, plan, "kernels", device), engine.create_runtime_config()
+    config = engine.create_runtime_config()
     kernels = config.create_runtime_cache()
     is_warm = (stored := entry.read()) and kernels.deserialize(stored)
     config.set_runtime_cache(kernels)

@@ -40,7 +40,7 @@ bool Device::forbid_in_capture(const char* what) {
   return captures_on_this_thread;
 }
 
-void* Device::allocate(size_t size, bool is_on_device) {
+void* Device::allocate(size_t size, bool is_on_device, bool is_on_host) {
   if (forbid_in_capture("an allocation") || size == 0) return nullptr;
   const Mapping mapping(size);
   void* pages = mmap(nullptr, mapping.total(), PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -51,7 +51,7 @@ void* Device::allocate(size_t size, bool is_on_device) {
   mprotect(static_cast<char*>(pages) + mapping.page, mapping.usable, PROT_READ | PROT_WRITE);
   char* address = static_cast<char*>(pages) + mapping.offset();
   std::memset(address, 0xff, size);  // NaN in every float type.
-  allocations_[address] = {size, is_on_device};
+  allocations_[address] = {size, is_on_device, is_on_host};
   ++statistics.allocations;
   return address;
 }
@@ -71,7 +71,7 @@ bool Device::holds(const void* address, size_t size, bool is_on_device) const {
   auto found = allocations_.upper_bound(start);
   if (found == allocations_.begin()) return false;
   --found;
-  return found->second.is_on_device == is_on_device &&
+  return (is_on_device ? found->second.is_on_device : found->second.is_on_host) &&
          start + size <= found->first + found->second.size;
 }
 
@@ -134,6 +134,11 @@ void Device::finish_everything() {
   for (Stream* stream : streams_) {
     if (!stream->capture) finish(stream->tail);
   }
+}
+
+bool Device::is_capturing() const {
+  return std::any_of(streams_.begin(), streams_.end(),
+                     [](const Stream* stream) { return bool(stream->capture); });
 }
 
 void Device::begin_capture(Stream& stream) {

@@ -40,24 +40,26 @@ struct Event {
 
 struct Allocation {
   size_t size;
-  bool is_on_device;
+  bool is_on_device, is_on_host;  // Mapped memory is both.
 };
 
 struct Statistics {
-  long kernel_launches, graph_launches, captures, allocations, synchronisations, longest_path;
+  long kernel_launches, graph_launches, captures, allocations, synchronisations, longest_path,
+      transfers;
 };
 
 class Device {
  public:
   std::recursive_mutex mutex;
   Statistics statistics{};
-  int count = 1;      // How many devices a program sees. They all share this state.
+  int count = 1;  // How many devices a program sees. They all share this state.
+  int capability = 121, cuda_version = 13000;
   std::string fault;  // The first rule that was broken. Every later call fails too.
 
   void fail(const std::string& message);
   bool forbid_in_capture(const char* what);
 
-  void* allocate(size_t size, bool is_on_device);
+  void* allocate(size_t size, bool is_on_device, bool is_on_host);
   void release(void* address);
   bool holds(const void* address, size_t size, bool is_on_device) const;
   // The device allocation that this address points into, or to the end of.
@@ -65,12 +67,17 @@ class Device {
 
   Stream* create_stream();
   void destroy_stream(Stream* stream);
-  Stream& stream(void* handle) { return handle ? *static_cast<Stream*>(handle) : default_stream_; }
+  Stream& stream(
+      void* handle) {  // Null, CU_STREAM_LEGACY and CU_STREAM_PER_THREAD are the default.
+    return reinterpret_cast<uintptr_t>(handle) > 2 ? *static_cast<Stream*>(handle)
+                                                   : default_stream_;
+  }
   void enqueue(Stream& stream, Work work);
   void enqueue(Stream& stream, const Graph& graph);
   void finish(const std::vector<std::shared_ptr<Task>>& tasks);
   void finish_everything();
 
+  bool is_capturing() const;
   void begin_capture(Stream& stream);
   void wait_for(Stream& stream, const Event& event);
   Graph* end_capture(Stream& stream);

@@ -114,7 +114,7 @@ def _shape_of(value: ir.Value) -> Shape:
 def sample_tensor(value: ir.Value, shape: Shape, seed: int, position: int) -> np.ndarray:
     assert value.dtype is not None
     if value.name == RANDOM_STATE.name:
-        return random_state(seed, True)[RANDOM_STATE.name]
+        return random_state(seed)[RANDOM_STATE.name]
     random, dtype = np.random.default_rng([seed, position]), value.dtype.numpy()
     if value.dtype.is_floating_point():
         data = _floats(random, shape, seed)
@@ -206,7 +206,7 @@ def _mask(shape: Shape, seed: int) -> np.ndarray:
 
 def checked_samples(model: ir.Model, samples: list[Feeds]) -> list[Feeds]:
     """The user's samples, reduced to the model's inputs, with their shapes and types checked."""
-    samples = [random_state(n, True) | sample for n, sample in enumerate(samples)]
+    samples = [random_state(n) | sample for n, sample in enumerate(samples)]
     for sample in samples:
         for value in model.graph.inputs:
             assert value.dtype is not None

@@ -13,7 +13,7 @@ from harness.ops.registry import Trait, has, op_of
 
 def inline_function(builder: Builder) -> Results | None:
     node, op, opset = builder.node, op_of(builder.node), builder.opset
-    if has(node, Trait.HAS_CONVERTER) or not onnx.defs.has(op, opset):
+    if has(node, Trait.HAS_CONVERTER) or has(node, Trait.RANDOM) or not onnx.defs.has(op, opset):
         return None
     schema: Any = onnx.defs.get_schema(op, opset)
     if not (schema.has_function or schema.has_context_dependent_function):

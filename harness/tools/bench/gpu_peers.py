@@ -18,10 +18,9 @@ from harness.errors import MachineError
 from harness.ops.dtypes import DYNAMIC, TensorSpec
 from harness.runtime.device import Device
 from harness.runtime.feeds import ordered_inputs
-from harness.runtime.gpu import enqueue
-from harness.runtime.graph_executor import CudaGraphExecutor
+from harness.runtime.model import Model
 from harness.support.diagnostics import log
-from harness.support.machine import SWAP_ONNXRUNTIME, cache_folder, find_gpu
+from harness.support.machine import SWAP_ONNXRUNTIME, Gpu, cache_folder, find_gpu
 from harness.support.options import Feeds
 from harness.tools.bench.results import Skipped
 from harness.tools.verify.runner import Runner
@@ -48,9 +47,10 @@ def try_opening(name: str, opener: Opener) -> Runner | Skipped:
         return Skipped(name, str(error))
 
 
-def _require_gpu() -> None:
-    if find_gpu() is None:
+def _require_gpu() -> Gpu:
+    if (gpu := find_gpu()) is None:
         raise MachineError("there is no GPU here")
+    return gpu
 
 
 def _provider(provider: str, model: Callable[[], bytes], manifest: Manifest, name: str) -> Runner:
@@ -143,29 +143,28 @@ def bound_runner(
 
 
 def _tensorrt_alone(model: Callable[[], bytes], manifest: Manifest, name: str) -> Runner:
-    _require_gpu()
-    tensorrt, device, interface = find_tensorrt(), Device(), [*manifest.inputs, *manifest.outputs]
-    plan = build_engine(tensorrt, model(), interface, device.gpu.capability)
-    engine = load_engine(tensorrt, plan, interface)
-    return engine_runner(name, engine, device, manifest.inputs, manifest.outputs)
+    gpu, tensorrt, interface = (
+        _require_gpu(),
+        find_tensorrt(),
+        [*manifest.inputs, *manifest.outputs],
+    )
+    plan = build_engine(tensorrt, model(), interface, gpu.capability)
+    open_engine = partial(load_engine, tensorrt, plan, interface)
+    return engine_runner(name, open_engine, Device(), manifest.inputs, manifest.outputs)
 
 
 def engine_runner(
-    name: str, engine: Engine, device: Device, inputs: list[TensorSpec], outputs: list[TensorSpec]
+    name: str,
+    open_engine: Callable[[], Engine],
+    device: Device,
+    inputs: list[TensorSpec],
+    outputs: list[TensorSpec],
 ) -> Runner:
     """One engine in a CUDA graph, as trtexec runs it."""
-    executor = CudaGraphExecutor(device, inputs, outputs)
-    results, stream = list(map(executor.tensor, outputs)), executor.stream
-
-    def work(tensors: list[Any]) -> list[Any]:
-        enqueue(engine, stream, *tensors, *results)
-        return results
-
-    executor.record(work)
-    everything = list(range(len(outputs)))
+    model = Model.of_engine(open_engine, device, inputs, outputs)
     return Runner(
         name,
-        lambda feeds: executor.run(ordered_inputs(inputs, feeds), everything, on_device=False),
-        executor.gpu_milliseconds,
-        executor.capture_obstacle,
+        lambda feeds: model.run(ordered_inputs(inputs, feeds), range(len(outputs))),
+        model.gpu_milliseconds,
+        model.capture_obstacle,
     )

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from harness.artifact.manifest import PEAK
-from harness.runtime.cpu import CpuExecutor
+from harness.runtime.model import Model
 from harness.runtime.session import Session
 from harness.support.options import Feeds
 from harness.tools.bench.results import KernelTime, KernelTimes
@@ -19,15 +19,15 @@ _LEAST_CALLS = 3
 def time_kernels(session: Session, feeds: Feeds, seconds: float) -> KernelTimes:
     """Each is timed within whole calls, and so with the cache as it really finds it."""
     executor, manifest = session.executor, session.artifact.manifest
-    assert isinstance(executor, CpuExecutor) and manifest.cpu is not None
+    assert isinstance(executor, Model) and manifest.cpu is not None
     described = json.loads(session.artifact.read(manifest.cpu.kernels))
     calls: list[dict[str, float]] = []
     peaks, end = [], time.perf_counter() + seconds
     while len(calls) < _LEAST_CALLS or time.perf_counter() < end:
         calls.append(defaultdict(float))
-        executor.machine.instrument(_stopwatch(calls[-1]))
+        executor.call("instrument", _stopwatch(calls[-1]))
         session.run(None, feeds)
-        peaks.append(manifest.cpu.peak_flops / executor.seconds_of(PEAK))
+        peaks.append(manifest.cpu.peak_flops / executor.call("seconds_of", PEAK.name, *PEAK.shape))
     peak = statistics.median(peaks)
     times = {name: statistics.median(call[name] for call in calls) for name in described}
     rows = [

@@ -7,7 +7,6 @@ from harness.artifact.store import Artifact
 from harness.errors import CheckError, InputError, MachineError
 from harness.ops.random_state import RANDOM_STATE
 from harness.runtime.feeds import specialisation_for
-from harness.runtime.loading import open_executors
 from harness.runtime.session import Session
 from harness.support.machine import SWAP_ONNXRUNTIME, cpu_name, find_gpu, usable_threads
 from harness.support.options import Feeds, format_shapes
@@ -15,6 +14,7 @@ from harness.tools.bench.kernel_times import time_kernels
 from harness.tools.bench.peers import can_only_use_the_cpu, open_peers
 from harness.tools.bench.results import Benchmark, Skipped, conclude
 from harness.tools.bench.timing import time_runners
+from harness.tools.sessions import open_session
 from harness.tools.verify.reference import Reference
 from harness.tools.verify.results import Verification
 from harness.tools.verify.run import verify
@@ -109,8 +109,7 @@ def _open_artifacts(artifacts: dict[str, Artifact], result: Benchmark) -> dict[s
         if artifact.manifest.on_gpu and result.gpu is None:
             result.skipped.append(Skipped(path, "there is no GPU here, and emulation is not timed"))
         else:
-            executors = open_executors(artifact, result.threads, 0)
-            sessions[path] = Session(artifact, *executors)
+            sessions[path] = open_session(artifact, threads=result.threads)
     if not sessions:
         raise MachineError(
             "There is no GPU here, and an emulated time is no latency. "

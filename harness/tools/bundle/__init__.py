@@ -1,1 +1,1 @@
-"""An artifact with all that it needs to run, but for numpy and NVIDIA's libraries."""
+"""An artifact with the runtime that it needs, for Python or as a CMake project."""

@@ -101,22 +101,30 @@ class Bands:
         slices = (np.ravel(values.mean(axis=axes)) for axes in self._reductions)
         return [self._class_sums(values)[large] / self._counts[large], *slices]
 
-    def describe(self, group: int) -> str:
-        """`group` counts through the arrays of `group_means`."""
-        classes = np.flatnonzero(self._counts >= _SMALLEST_CLASS)
-        if group < classes.size:
-            members = np.flatnonzero(self._classes == classes[group])
-            sizes, first = self.magnitude.flat[members], np.unravel_index(members[0], self.shape)
-            return f"values of size {sizes.min():.2g} to {sizes.max():.2g}, as at {_index(first)}"
-        group -= classes.size
+    def grouping(self) -> tuple[np.ndarray, list[tuple[int, list[int]]]]:
+        """The groups of `group_means`, as data: each element's large class or -1, and for each way
+        of slicing, its first group and the shape of its means."""
+        large = (self._counts >= _SMALLEST_CLASS).ravel()
+        classes = np.where(large, np.cumsum(large) - 1, -1)[self._classes].reshape(self.shape)
+        first, slicings = int(large.sum()), []
         for axes in self._reductions:
             shape = [1 if n in axes else size for n, size in enumerate(self.shape)]
-            if group < np.prod(shape):
-                break
-            group -= int(np.prod(shape))
-        if axes == self._reductions[0]:
+            slicings.append((first, shape))
+            first += int(np.prod(shape))
+        return classes, slicings
+
+    def describe(self, group: int) -> str:
+        """`group` counts through the arrays of `group_means`."""
+        classes, slicings = self.grouping()
+        if group < slicings[0][0]:
+            members = np.flatnonzero(classes == group)
+            sizes, at = self.magnitude.flat[members], np.unravel_index(members[0], self.shape)
+            return f"values of size {sizes.min():.2g} to {sizes.max():.2g}, as at {_index(at)}"
+        if group == slicings[0][0]:
             return "the whole output"
-        at = np.unravel_index(group, shape)
+        number = max(n for n, (first, _) in enumerate(slicings) if first <= group)
+        (first, shape), axes = slicings[number], self._reductions[number]
+        at = np.unravel_index(group - first, shape)
         return _index(tuple(":" if n in axes else position for n, position in enumerate(at)))
 
 

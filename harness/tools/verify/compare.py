@@ -60,7 +60,7 @@ def compare(
         return result
 
     results = {name: one(name, actual[name]) for name in expected}
-    for (axis, _), names in _row_groups(actual, expected, ranked or {}).items():
+    for (axis, _), names in row_groups(actual, expected, ranked or {}).items():
         if all(results[name].passed for name in names):
             continue
         got, wanted, slack = (
@@ -80,7 +80,7 @@ def compare(
     return list(results.values())
 
 
-def _row_groups(
+def row_groups(
     actual: Feeds, expected: Feeds, ranked: Mapping[str, set[int | None]]
 ) -> dict[tuple[int, tuple[int, ...]], list[str]]:
     """Outputs whose rows belong together, such as boxes, scores and labels, move together."""
@@ -126,6 +126,10 @@ def _compare(name: str, actual: np.ndarray, expected: np.ndarray, limit: Limit) 
     )
 
 
+def is_noisy(limit: Limit) -> bool:
+    return bool((limit.noise or 0) > MUCH_NOISE and limit.largest.size >= _ENOUGH_TO_AVERAGE)
+
+
 def _systematic_error(difference: np.ndarray, expected: np.ndarray, limit: Limit) -> str:
     """Rounding scatters, so errors that each pass may still be too many, or all on one side."""
     if limit.unit is None or limit.means is None:
@@ -138,7 +142,9 @@ def _systematic_error(difference: np.ndarray, expected: np.ndarray, limit: Limit
         kind, group = np.unravel_index(shares.argmax(), shares.shape)
         what, where = KINDS_OF_MEAN[kind], bands.describe(int(group))
         return f"the {what} in {where} is {shares.max():.0%} of what rounding explains"
-    is_noisy = (limit.noise or 0) > MUCH_NOISE and expected.size >= _ENOUGH_TO_AVERAGE
-    if is_noisy and (share := relative_size(bands, abs(difference))) > _LARGEST_RELATIVE_ERROR:
+    if (
+        is_noisy(limit)
+        and (share := relative_size(bands, abs(difference))) > _LARGEST_RELATIVE_ERROR
+    ):
         return f"the errors are {share:.0%} of the values, which is no match at any noise"
     return ""

@@ -23,6 +23,7 @@ from harness.frontend.guards import drop_guards
 from harness.frontend.passes.add_generator import add_generator
 from harness.frontend.passes.select_outputs import select_outputs
 from harness.frontend.prepare import prepare
+from harness.frontend.unsigned import may_saturate
 from harness.ops.dtypes import TensorSpec
 from harness.ops.graph import all_nodes
 from harness.ops.nodes import attribute
@@ -78,7 +79,7 @@ class Reference:
         return RANDOM_STATE in self.inputs
 
     def with_random_state(self, samples: Sequence[Feeds]) -> list[Feeds]:
-        states = (random_state(n, True) if self.is_random else {} for n in range(len(samples)))
+        states = (random_state(n) if self.is_random else {} for n in range(len(samples)))
         return list(map(operator.or_, states, samples))
 
     def load(self) -> ir.Model:
@@ -142,7 +143,7 @@ class Reference:
         model = self._model.clone()
         select_outputs(model, self.outputs, Diagnostics())
         for node in filter(_may_approximate, all_nodes(model) if is_exact else ()):
-            del node.attributes["accuracy_level"]
+            node.attributes.pop("accuracy_level", None)
         return model
 
     def _redeclared(self) -> ir.Model:
@@ -203,7 +204,8 @@ class Reference:
 
     def runner(self, name: str = "ONNX Runtime", session: Any = None) -> Runner:
         # Its integer kernels round otherwise than the model says, and may saturate.
-        session = session or self.open(optimise=not self.steps)
+        is_quantised = self.steps or any(map(may_saturate, all_nodes(self._model)))
+        session = session or self.open(optimise=not is_quantised)
         taken = {v.name for v in (*session.get_inputs(), *session.get_overridable_initializers())}
 
         def run(feeds: Feeds) -> list[np.ndarray]:
@@ -234,5 +236,5 @@ def _digest(feeds: Feeds) -> tuple[object, ...]:
 
 
 def _may_approximate(node: ir.Node) -> bool:
-    """This attribute lets ONNX Runtime round MatMulNBits' activations to 8 bits. We never do."""
-    return bool(attribute(node, "accuracy_level"))
+    """The attribute lets ONNX Runtime round MatMulNBits' activations to 8 bits. We never do."""
+    return bool(attribute(node, "accuracy_level")) or may_saturate(node)

@@ -16,19 +16,22 @@ def match_rows(
     The second result marks expected rows that lost a near-tie for the last place.
     """
     leading = expected[0].shape[: axis + 1]
-    got, wanted, slack = (
-        np.concatenate([array.reshape(*leading, -1).astype(float) for array in arrays], axis=-1)
-        for arrays in (actual, expected, allowed)
-    )
+    got, wanted, slack = (as_rows(arrays, axis) for arrays in (actual, expected, allowed))
     order, displaced = np.empty(leading, int), np.zeros(leading, bool)
     for at in np.ndindex(leading[:-1]):
         order[at], displaced[at] = _match(got[at], wanted[at], slack[at])
     return order, displaced
 
 
+def as_rows(arrays: Sequence[np.ndarray], axis: int) -> np.ndarray:
+    """Side by side, with all that follows `axis` as columns."""
+    leading = arrays[0].shape[: axis + 1]
+    return np.concatenate([array.reshape(*leading, -1).astype(float) for array in arrays], axis=-1)
+
+
 def _match(got: np.ndarray, wanted: np.ndarray, slack: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     count = len(wanted)
-    scores = _ranking_columns(wanted, slack)
+    scores = ranking_columns(wanted, slack)
     # However near-ties fall, the n-th best score stays where it is.
     if not np.all(np.abs(got - wanted)[:, scores] <= slack[:, scores]):
         return np.arange(count), np.zeros(count, bool)
@@ -47,7 +50,7 @@ def _match(got: np.ndarray, wanted: np.ndarray, slack: np.ndarray) -> tuple[np.n
     return order, displaced & (2 * displaced.sum() <= count)
 
 
-def _ranking_columns(wanted: np.ndarray, slack: np.ndarray) -> np.ndarray:
+def ranking_columns(wanted: np.ndarray, slack: np.ndarray) -> np.ndarray:
     steps = np.diff(wanted, axis=0)
     is_sorted = (steps <= 0).all(axis=0) | (steps >= 0).all(axis=0)
     is_measured = (slack > 0).all(axis=0) & (wanted != np.round(wanted)).any(axis=0)

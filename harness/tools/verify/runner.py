@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from harness.runtime.graph_executor import CudaGraphExecutor
+from harness.runtime.model import Model
 from harness.runtime.session import Session
 from harness.support.options import Feeds
 
@@ -25,13 +25,9 @@ class Runner:
 
     @classmethod
     def of(cls, name: str, session: Session) -> "Runner":
-        def timer() -> float:
-            assert isinstance(session.executor, CudaGraphExecutor)
-            return session.executor.gpu_milliseconds()
-
-        run = partial(session.run, None)
-        if isinstance(session.executor, CudaGraphExecutor):
-            return cls(name, run, timer, session.executor.capture_obstacle)
+        run, model = partial(session.run, None), session.executor
+        if isinstance(model, Model) and model.on_gpu:
+            return cls(name, run, model.gpu_milliseconds, model.capture_obstacle)
         return cls(name, run)
 
     @property

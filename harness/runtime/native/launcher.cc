@@ -1,0 +1,210 @@
+#include "launcher.h"
+
+#include <cstring>
+
+#include "functions.h"
+
+namespace harness {
+namespace {
+
+thread_local Launcher* current_launcher = nullptr;
+
+// Reads TVM's serialisation of a CUDA module, in which a list or a string follows its length.
+class ModuleReader {
+ public:
+  explicit ModuleReader(std::string_view content) : rest_(content) {}
+
+  template <class T>
+  T value() {
+    T found;
+    std::memcpy(&found, bytes(sizeof found).data(), sizeof found);
+    return found;
+  }
+  std::string string() { return std::string(bytes(value<uint64_t>())); }
+
+ private:
+  std::string_view bytes(size_t count) {
+    if (count > rest_.size()) fail(kInputError, "The artifact's list of kernels is cut short.");
+    return std::exchange(rest_, rest_.substr(count)).substr(0, count);
+  }
+  std::string_view rest_;
+};
+
+// The host code passes a kernel's arguments, and then a value for each tag that takes one.
+class Kernel {
+ public:
+  Kernel(ModuleReader& reader, const Gpu& gpu, cuda::Handle module) : gpu_(gpu) {
+    const std::string name = reader.string();
+    for (auto n = reader.value<uint64_t>(); n--;) types_.push_back(reader.value<DLDataType>());
+    for (auto n = reader.value<uint64_t>(); n--;) add_tag(reader.string());
+    for (auto n = reader.value<uint64_t>(); n--;) reader.value<int32_t>();  // Marks tensor maps.
+    if (!module) fail(kInputError, "The artifact's manifest names no kernels. Compile it again.");
+    gpu.cu.module_function(&function_, module, name.c_str());
+  }
+
+  void launch(ffi::PackedArgs arguments) {
+    cuda::LaunchAttribute early{cuda::kProgrammaticSerialisation, {1}};
+    cuda::LaunchConfig config{{1, 1, 1}, {1, 1, 1},    0, Launcher::current().stream(),
+                              &early,    starts_early_};
+    const auto* given = reinterpret_cast<const TVMFFIAny*>(arguments.data());
+    for (size_t n = 0; n < fields_.size(); ++n) {
+      const unsigned value = given[types_.size() + n].v_int64;
+      const int field = fields_[n];
+      if (field == kSharedBytes) config.shared_bytes = value;
+      if (field != kSharedBytes) (field < 3 ? config.grid : config.block)[field % 3] = value ?: 1;
+    }
+    // A kernel always asks for the same amount, so threads that race here agree.
+    if (config.shared_bytes > allowed_shared_bytes_) {
+      gpu_.cu.set_function_attribute(function_, cuda::kMaxDynamicSharedBytes, config.shared_bytes);
+      allowed_shared_bytes_ = config.shared_bytes;
+    }
+    // Both processors are little-endian, so a narrow integer starts where its int64 does.
+    std::vector<TVMFFIAny> values(given, given + types_.size());
+    std::vector<void*> addresses;
+    for (size_t n = 0; n < values.size(); ++n) {
+      if (types_[n] == DLDataType{kDLFloat, 32, 1}) {
+        const float narrow = values[n].v_float64;
+        std::memcpy(&values[n].v_int64, &narrow, sizeof narrow);
+      }
+      addresses.push_back(&values[n].v_int64);
+    }
+    gpu_.cu.launch(&config, function_, addresses.data(), nullptr);
+  }
+
+ private:
+  static constexpr int kSharedBytes = 6;
+
+  void add_tag(const std::string& tag) {
+    static constexpr std::string_view kFields[] = {"blockIdx.x",
+                                                   "blockIdx.y",
+                                                   "blockIdx.z",
+                                                   "threadIdx.x",
+                                                   "threadIdx.y",
+                                                   "threadIdx.z",
+                                                   "tirx.use_dyn_shared_memory"};
+    if (const auto* found = std::find(kFields, std::end(kFields), tag);
+        found != std::end(kFields)) {
+      fields_.push_back(found - kFields);
+    } else if (tag == "tirx.use_programtic_dependent_launch") {
+      starts_early_ = true;
+    } else {
+      fail(kInputError, "The artifact's kernels need a later runtime, for ", tag, ".");
+    }
+  }
+
+  const Gpu& gpu_;
+  cuda::Handle function_ = nullptr;
+  std::vector<DLDataType> types_;
+  std::vector<int> fields_;
+  bool starts_early_ = false;
+  std::atomic<unsigned> allowed_shared_bytes_{0};
+};
+
+ffi::Module kernels_in(const ffi::Bytes& serialised, const Gpu& gpu, cuda::Handle module) {
+  const auto table = ffi::make_object<FunctionTable>();
+  table->add("__tvm_set_device", [](ffi::PackedArgs) {});  // The executor has done that.
+  ModuleReader reader({serialised.data(), serialised.size()});
+  reader.string();  // The format of the source, which follows the kernels and is not needed.
+  for (auto n = reader.value<uint64_t>(); n--;) {
+    const std::string name = reader.string();
+    const auto kernel = std::make_shared<Kernel>(reader, gpu, module);
+    table->add(name, [kernel](ffi::PackedArgs arguments) { kernel->launch(arguments); });
+  }
+  return ffi::Module(table);
+}
+
+ffi::Module host_functions(const Build& build) {
+  const auto table = ffi::make_object<FunctionTable>();
+  table->add("harness.synchronise", [](ffi::PackedArgs) { Launcher::current().synchronise(); });
+  table->add("harness.follows", [](ffi::PackedArgs arguments) {
+    Launcher::current().depend_on(arguments[0].cast<ffi::Shape>());
+  });
+  for (size_t region = 0; region < build.regions.size(); ++region) {
+    table->add(build.regions[region].symbol, [region](ffi::PackedArgs arguments) {
+      std::vector<void*> addresses;
+      for (int n = 0; n < arguments.size(); ++n) {
+        addresses.push_back(data_of(*arguments[n].cast<DLTensor*>()));
+      }
+      Launcher::current().enqueue_engine(region, addresses);
+    });
+  }
+  return ffi::Module(table);
+}
+
+// Generated code calls these, so an error is raised through tvm-ffi, and not thrown.
+void* allocate_temporary(int, int, uint64_t bytes, int, int) {
+  try {
+    return Launcher::current().temporary(bytes);
+  } catch (const std::exception&) {
+    TVMFFIErrorSetRaisedFromCStr(kMemoryError.data(), "The GPU is out of memory.");
+    return nullptr;
+  }
+}
+int free_temporary(int, int, void*) { return 0; }
+
+}  // namespace
+
+Launcher::Launcher(const Gpu& gpu, std::vector<Enqueue> engines)
+    : gpu_(gpu), engines_(std::move(engines)) {}
+
+Launcher::Pass::Pass(Launcher& launcher, cuda::Handle stream) {
+  launcher.stream_ = stream, launcher.temporaries_used_ = 0;
+  current_launcher = &launcher;
+}
+
+Launcher::Pass::~Pass() { current_launcher = nullptr; }
+
+Launcher& Launcher::current() { return *current_launcher; }
+
+void Launcher::enqueue_engine(size_t region, const std::vector<void*>& addresses) {
+  engines_[region](addresses, stream_);
+}
+
+void Launcher::synchronise() { gpu_.cu.synchronise_stream(stream_); }
+
+void Launcher::depend_on(const ffi::Shape& numbers) {
+  const cuda::Driver& cu = gpu_.cu;
+  int status = 0;
+  const cuda::Handle* frontier = nullptr;
+  const void* edges = nullptr;
+  size_t count = 0;
+  if (gpu_.cuda_version >= 12030 && cu.capture_info_with_edges.pointer) {
+    cu.capture_info_with_edges(stream_, &status, nullptr, nullptr, &frontier, &edges, &count);
+  } else {
+    cu.capture_info(stream_, &status, nullptr, nullptr, &frontier, &count);
+  }
+  if (status != cuda::kCaptureActive) return;
+  ends_[numbers[0] - 1].assign(frontier, frontier + count);
+  std::set<cuda::Handle> nodes;
+  const auto add = [&](int64_t launch) {
+    nodes.insert(ends_[launch].begin(), ends_[launch].end());
+  };
+  std::for_each(numbers.begin() + 1, numbers.end(), add);
+  if (numbers.size() == 1) add(-1);
+  std::vector<cuda::Handle> listed(nodes.begin(), nodes.end());
+  cu.update_capture(stream_, listed.data(), listed.size(), cuda::kSetDependencies);
+}
+
+void* Launcher::temporary(size_t bytes) {
+  if (temporaries_used_ == temporaries_.size()) temporaries_.emplace_back(nullptr);
+  Storage& storage = temporaries_[temporaries_used_++];
+  // It can be too small only where a branch has changed the order.
+  if (!storage.defined() || size_t(storage.numel()) < bytes)
+    storage = allocate(gpu_.vm_device, bytes);
+  return storage.data_ptr();
+}
+
+std::unique_ptr<Library> load_for_gpu(const Artifact& artifact, const Build& build, const Gpu& gpu,
+                                      cuda::Handle module) {
+  const auto load_kernels = ffi::Function::FromTyped(
+      [&gpu, module](const ffi::Bytes& bytes) { return kernels_in(bytes, gpu, module); });
+  auto library = std::make_unique<Library>(artifact.file(build.library).read(), artifact.path,
+                                           gpu.vm_device, load_kernels);
+  library->import(host_functions(build));
+  library->provide("__TVMBackendAllocWorkspace", allocate_temporary);
+  library->provide("__TVMBackendFreeWorkspace", free_temporary);
+  if (artifact.manifest.format_version > 1) library->require_described_by(build);
+  return library;
+}
+
+}  // namespace harness

@@ -1,0 +1,158 @@
+#include "library.h"
+
+#include <dlfcn.h>
+#include <sys/mman.h>
+
+#include "fork.h"
+#include "functions.h"
+
+namespace harness {
+namespace {
+
+ffi::Function function_of(const ffi::Module& module, const std::string& name) {
+  const auto found = module->GetFunction(name, /*query_imports=*/true);
+  if (!found) fail(kInputError, "The artifact's library has no ", name, ". Compile it again.");
+  return *found;
+}
+
+// The dynamic loader knows a library by its path, and descriptors' numbers are reused. It would
+// hand a new model an old one's code, so each load spells the path differently.
+std::string unique_path(const File& file) {
+  static uint64_t count = 0;
+  std::string path = "/proc/self/fd/";
+  for (uint64_t bits = ++count; bits; bits >>= 1) path += bits & 1 ? "./" : "//";
+  return text(path, file.descriptor());
+}
+
+int unload(void* handle) {
+  const std::lock_guard lock(loading_mutex());
+  return dlclose(handle);
+}
+
+// TVM finds a module's loader by a global name, which a program that imports TVM may be using.
+class BorrowedName {
+ public:
+  BorrowedName(const char* name, const ffi::Function& function)
+      : name_(name), before_(ffi::Function::GetGlobal(name)) {
+    ffi::Function::SetGlobal(name, function, /*override=*/true);
+  }
+  ~BorrowedName() {
+    if (before_) ffi::Function::SetGlobal(name_, *before_, /*override=*/true);
+    if (!before_) ffi::Function::RemoveGlobal(name_);
+  }
+
+ private:
+  const char* name_;
+  std::optional<ffi::Function> before_;
+};
+
+// The VM's storages become plain tensors, so that an executor can replace them and lend them out.
+ffi::Module memory_functions(DLDevice device) {
+  const auto table = ffi::make_object<FunctionTable>();
+  // Its arguments are the VM, a shape, a device's number (0 for the main one) and a type.
+  table->add("vm.builtin.alloc_storage", [device](ffi::PackedArgs arguments) {
+    const size_t bytes = ffi::GetDataSize(arguments[1].cast<ffi::Shape>().Product(),
+                                          arguments[3].cast<DLDataType>());
+    return allocate(arguments[2].cast<int>() ? kHost : device, bytes);
+  });
+  // A storage, an offset, a shape and a type.
+  table->add("vm.builtin.alloc_tensor", [](ffi::PackedArgs arguments) {
+    const auto storage = arguments[0].cast<Storage>();
+    const char* data = static_cast<char*>(storage.data_ptr()) + arguments[1].cast<int64_t>();
+    return view(arguments[2].cast<ffi::Shape>(), arguments[3].cast<DLDataType>(), data,
+                storage.device(), storage);
+  });
+  return ffi::Module(table);
+}
+
+}  // namespace
+
+// It is loaded from a private copy in memory, since each model sets its pointers.
+Library::Library(std::string_view content, const std::string& path, DLDevice device,
+                 const ffi::Optional<ffi::Function>& load_cuda_module)
+    : path_(path), device_(device), handle_(nullptr, unload) {
+  const File copy(memfd_create("model.so", MFD_CLOEXEC));
+  if (!copy) fail_to("copy the model's library into memory");
+  copy.write(content);
+  const std::lock_guard lock(loading_mutex());
+  const std::string name = unique_path(copy);
+  // It needs TVM's symbols to be global, which they are not if this runtime was opened by dlopen.
+  for (const char* tvm : {"libtvm_ffi.so", "libtvm_runtime.so"}) {
+    dlopen(tvm, RTLD_NOW | RTLD_NOLOAD | RTLD_GLOBAL);
+  }
+  handle_.reset(dlopen(name.c_str(), RTLD_NOW));
+  if (!handle_) fail(kMachineError, "Cannot load the library of ", path, ": ", dlerror(), ".");
+  std::optional<BorrowedName> loader;
+  if (load_cuda_module) loader.emplace("ffi.Module.load_from_bytes.cuda", *load_cuda_module);
+  const auto load = ffi::Function::GetGlobalRequired("ffi.Module.load_from_file.so");
+  module_ = load(name, "so").cast<ffi::Module>();
+  import(memory_functions(device));
+}
+
+void Library::require_described_by(const Build& build) const {
+  const auto content = function_of(create_vm(kHost), "signature")().cast<std::string>();
+  const Json signature = Json::parse(content);
+  for (const std::string& key : signature.keys()) {
+    if (!signature[key].is_within(build.json[key])) {
+      damaged(path_, text("'", key, "' in manifest.json does not match ", build.library));
+    }
+  }
+}
+
+ffi::Module Library::create_vm(DLDevice device) const {
+  constexpr int kNaive = 1;  // With this allocator, what a model frees goes back to the system.
+  const std::lock_guard lock(loading_mutex());
+  const auto vm = function_of(*module_, "vm_load_executable")().cast<ffi::Module>();
+  function_of(vm, "vm_initialization")(int(device.device_type), device.device_id, kNaive,
+                                       int(kDLCPU), 0, kNaive);
+  return vm;
+}
+
+ffi::Function Library::function(const std::string& name) const {
+  return function_of(*module_, name);
+}
+
+void* Library::find_symbol(const char* name) const { return dlsym(handle_.get(), name); }
+
+Machine::Machine(const Library& library, const std::vector<ffi::Tensor>& inputs,
+                 const std::vector<ffi::Tensor>& weights)
+    : vm_(library.create_vm()),
+      main_(function_of(vm_, "main")),
+      arguments_(inputs.begin(), inputs.end()),
+      first_slot_(inputs.size() + weights.size()) {
+  arguments_.insert(arguments_.end(), weights.begin(), weights.end());
+  for (const ffi::Any& storage : function_of(vm_, "workspace")().cast<ffi::Array<ffi::Any>>()) {
+    arguments_.push_back(storage);
+  }
+  views_.assign(arguments_.begin(), arguments_.end());
+}
+
+const std::vector<char*>& Machine::run() {
+  ffi::Any returned;
+  main_.CallPacked(views_.data(), views_.size(), &returned);
+  results_.clear();
+  for (const ffi::Any& result : returned.cast<ffi::Array<ffi::Any>>()) {
+    results_.push_back(data_of(*result.cast<DLTensor*>()));
+  }
+  return results_;
+}
+
+void Machine::instrument(const ffi::Function& observer) {
+  function_of(vm_, "set_instrument")(observer);
+}
+
+std::optional<size_t> Machine::slot_at(const void* address) const {
+  for (size_t slot = 0; slot < slot_count(); ++slot) {
+    const auto storage = arguments_[first_slot_ + slot].as<Storage>();
+    if (storage && storage->defined() && storage->data_ptr() == address) return slot;
+  }
+  return std::nullopt;
+}
+
+Storage Machine::exchange(size_t slot, Storage storage) {
+  const ffi::Any before = std::exchange(arguments_[first_slot_ + slot], std::move(storage));
+  views_[first_slot_ + slot] = arguments_[first_slot_ + slot];
+  return before.as<Storage>().value_or(Storage(nullptr));
+}
+
+}  // namespace harness

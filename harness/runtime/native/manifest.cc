@@ -1,0 +1,177 @@
+#include "manifest.h"
+
+#include <sys/utsname.h>
+
+#include <fstream>
+#include <iterator>
+#include <set>
+
+namespace harness {
+namespace {
+
+constexpr const char* kRandomState = "harness.random_state";
+
+size_t size_from(const Json& json) {
+  if (json.integer() < 0) throw BadJson("a size is negative");
+  return json.integer();
+}
+
+DLDataType dtype_from(const Json& json) {
+  try {
+    const DLDataType dtype = ffi::StringToDLDataType(ffi::String(json.string()));
+    if (dtype.bits && dtype.lanes == 1 && dtype.code != kDLOpaqueHandle) return dtype;
+  } catch (const ffi::Error&) {
+  }
+  throw BadJson(text("'", json.string(), "' is no type"));
+}
+
+Spec spec_from(const Json& json) {
+  const DLDataType dtype = dtype_from(json["dtype"]);
+  int64_t bits = dtype.bits;
+  for (const Json& size : json["shape"].items()) {
+    if (__builtin_mul_overflow(bits, size_from(size), &bits))
+      throw BadJson("a tensor is too large");
+  }
+  return {json["name"].string_or_empty(), dtype, json["shape"].integers(), (size_t(bits) + 7) / 8};
+}
+
+std::vector<Spec> specs_from(const Json& json) {
+  std::vector<Spec> specs;
+  for (const Json& item : json.items()) specs.push_back(spec_from(item));
+  return specs;
+}
+
+std::map<std::string, std::string> strings_from(const Json& json) {
+  std::map<std::string, std::string> found;
+  for (const std::string& key : json.keys()) found[key] = json[key].string();
+  return found;
+}
+
+Check check_from(const Json& json, const std::vector<Spec>& inputs) {
+  Check check{json["node"].string(),  json["op"].string(),     json["kind"].string(),
+              json["low"].integers(), json["high"].integers(), std::nullopt};
+  if (check.low.size() != check.high.size()) throw BadJson("a check's limits do not pair up");
+  for (size_t position = 0; json["input"] && position < inputs.size(); ++position) {
+    if (inputs[position].name == json["input"].string()) check.input = position;
+  }
+  return check;
+}
+
+Build build_from(const Json& json) {
+  Build build;
+  build.json = json;
+  build.library = json["library"].string();
+  build.inputs = specs_from(json["inputs"]);
+  build.is_random = !build.inputs.empty() && build.inputs.back().name == kRandomState;
+  build.results = specs_from(json["tail"] ? json["tail"]["inputs"] : json["outputs"]);
+  const std::vector<Spec> guards = specs_from(json["guards"]);
+  if (!json["tail"]) build.results.insert(build.results.end(), guards.begin(), guards.end());
+  build.ends_in_python = json["tail"] || !guards.empty();
+  for (const Json& item : json["checks"].items()) {
+    build.checks.push_back(check_from(item, build.inputs));
+    build.has_status |= item["place"].string() == "library";
+  }
+  if (build.has_status) build.results.push_back({"status", {kDLInt, 32, 1}, {1}, sizeof(int32_t)});
+  for (const Json& item : json["weights"].items()) {
+    build.weights.push_back({size_from(item["offset"]), spec_from(item)});
+  }
+  for (const Json& item : json["regions"].items()) {
+    build.regions.push_back({item["symbol"].string(), item["onnx"].string(),
+                             item["engine"].string_or_empty(), item["data"].string_or_empty(),
+                             specs_from(item["inputs"]), specs_from(item["outputs"])});
+  }
+  if (const Json kernels = json["kernels"]) {
+    build.kernels = {kernels["arch"].string(), kernels["cubin"].string(), kernels["ptx"].string(),
+                     kernels["cuda_version"].integer()};
+  }
+  if (json["cpu"]) build.scratch_bytes = size_from(json["cpu"]["scratch_bytes"]);
+  build.capture_obstacle = json["capture_obstacle"].string_or_empty();
+  return build;
+}
+
+Manifest manifest_from(const Json& json, const std::string& path) {
+  Manifest manifest;
+  manifest.format_version = json["format_version"].integer();
+  const std::vector<Json> required = json["requires"].items();
+  if (manifest.format_version > kFormatVersion || !required.empty()) {
+    fail(kInputError, path, " needs a later runtime, for ",
+         required.empty() ? text("format ", manifest.format_version) : required[0].string(),
+         ". Bundle it again with the release that compiled it.");
+  }
+  manifest.is_on_gpu = json["target"].string() != "cpu";
+  manifest.machine = json["host"]["machine"].string();
+  for (const Json& item : json["host"]["features"].items()) {
+    manifest.features.push_back(item.string());
+  }
+  manifest.versions = strings_from(json["versions"]);
+  manifest.metadata = strings_from(json["metadata"]);
+  manifest.hashes = strings_from(json["files"]);
+  manifest.builds.push_back(build_from(json));
+  for (const Json& item : json["further"].items()) {
+    const Build& build = manifest.builds.emplace_back(build_from(item));
+    if (build.input_count() != manifest.builds[0].input_count()) {
+      throw BadJson("its specialisations differ in their inputs");
+    }
+  }
+  return manifest;
+}
+
+std::set<std::string> cpu_features(const std::string& machine) {
+  // Every aarch64 Linux has NEON, though under qemu-user this file describes the host.
+  if (machine == "aarch64") return {"asimd"};
+  std::ifstream file("/proc/cpuinfo");
+  std::string line;
+  while (std::getline(file, line) && line.rfind("flags", 0) != 0) continue;
+  std::istringstream words(line);
+  return {std::istream_iterator<std::string>(words), {}};
+}
+
+}  // namespace
+
+Manifest Manifest::parse(std::string_view content, const std::string& path) {
+  try {
+    const Json json = Json::parse(content);
+    return manifest_from(json, path);
+  } catch (const BadJson& error) {
+    damaged(path, text("manifest.json is unreadable: ", error.what()));
+  }
+}
+
+std::vector<std::string> Manifest::needed_files() const {
+  std::set<std::string> names;
+  for (const auto& [name, _] : hashes) names.insert(name);
+  for (const Build& build : builds) {
+    names.insert(build.library);
+    if (!build.weights.empty()) names.insert("weights.bin");
+    if (build.kernels) names.insert({build.kernels->cubin, build.kernels->ptx});
+    for (const Region& region : build.regions) {
+      names.insert(region.onnx);
+      if (!region.data.empty()) names.insert(region.data);
+    }
+  }
+  return {names.begin(), names.end()};
+}
+
+void Manifest::require_runnable(const std::string& path) const {
+  utsname system{};
+  uname(&system);
+  if (machine != system.machine) {
+    fail(kInputError, path, " is built for ", machine, ". Compile it again here.");
+  }
+  std::string lacking;
+  const std::set<std::string> present = cpu_features(machine);
+  for (const std::string& feature : features) {
+    if (!present.count(feature)) lacking += (lacking.empty() ? "" : ", ") + feature;
+  }
+  if (!lacking.empty()) {
+    fail(kMachineError, path, " needs a CPU with ", lacking,
+         ". Compile it again here, or with --arch.");
+  }
+  const auto tvm = versions.find("apache-tvm");
+  if (tvm == versions.end()) damaged(path, "manifest.json names no version of TVM");
+  if (tvm->second != HARNESS_TVM_VERSION) {
+    fail(kInputError, path, " is built with TVM ", tvm->second, ". Compile it again here.");
+  }
+}
+
+}  // namespace harness

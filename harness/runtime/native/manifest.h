@@ -1,0 +1,75 @@
+// What the runtime reads of manifest.json. docs/format.md describes it.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "json.h"
+#include "spec.h"
+
+namespace harness {
+
+constexpr int kFormatVersion = 2;
+
+struct Weight {
+  size_t offset;
+  Spec spec;
+};
+
+struct Check {
+  std::string node, op, kind;
+  std::vector<int64_t> low, high;
+  std::optional<size_t> input;  // Its position, where the runtime makes the check.
+};
+
+struct Region {
+  std::string symbol, onnx, engine, data;
+  std::vector<Spec> inputs, outputs;
+};
+
+struct Kernels {
+  std::string arch, cubin, ptx;
+  int64_t cuda_version;
+};
+
+// The build for one set of input shapes.
+struct Build {
+  Json json;
+  std::string library;  // Empty where the one region is the whole program.
+  std::vector<Spec> inputs;
+  // What the library returns. The last is the status of its checks, if `has_status`.
+  std::vector<Spec> results;
+  std::vector<Weight> weights;
+  std::vector<Check> checks;
+  std::vector<Region> regions;
+  std::optional<Kernels> kernels;
+  std::string capture_obstacle;
+  size_t scratch_bytes = 0;
+  bool is_random = false;  // If so, the last input is the generator's state.
+  bool has_status = false;
+  // Python finishes the call, and so gets every result, the status too.
+  bool ends_in_python = false;
+
+  size_t input_count() const { return inputs.size() - is_random; }
+  size_t output_count() const { return results.size() - (has_status && !ends_in_python); }
+};
+
+struct Manifest {
+  int64_t format_version;
+  bool is_on_gpu;
+  std::vector<Build> builds;
+  std::string machine;
+  std::vector<std::string> features;
+  std::map<std::string, std::string> versions, metadata, hashes;
+
+  // `path` is for messages.
+  static Manifest parse(std::string_view content, const std::string& path);
+  // Every file that the builds name, but for the engines.
+  std::vector<std::string> needed_files() const;
+  // A library for another CPU or another TVM would crash rather than fail.
+  void require_runnable(const std::string& path) const;
+};
+
+}  // namespace harness
