@@ -89,3 +89,13 @@ def test_the_default_architecture_is_announced(small_model):
     assert report.arch == "sm_80" and "sm_80 and later" in report.findings[0].message
     with pytest.raises(harness.InputError, match="has no sm_99"):
         harness.compile(small_model, "cuda", arch="sm_99")
+
+
+def test_a_named_gpu_gets_tiles_for_its_own_size(tmp_path):
+    net = Network()
+    x = net.input("x", net.random.random((1, 64, 20, 20), np.float32))
+    path, sources = save(net.model({"y": net.conv(x, 128, 3)}), tmp_path), set()
+    for arch in ("a10", "l4", "orin-nano", "agx-orin"):
+        report = harness.compile(path, "cuda", tmp_path / arch, arch=arch, precision="fp16")
+        sources.add((report.arch, Path(report, "kernels.cu").read_text()))
+    assert sorted(arch for arch, _ in sources) == ["sm_86", "sm_87", "sm_87", "sm_89"]

@@ -1,6 +1,7 @@
 """The C API, through c_programs.cc. `make test-sanitizers` runs these under the sanitizers too."""
 
 import copy
+import hashlib
 import json
 import os
 import random
@@ -167,3 +168,15 @@ def test_a_damaged_file_is_named(program, artifacts, name, tmp_path):
     os.mkfifo(folders[3] / name)
     for line in program("try_loading", *folders).split("\0")[:-1]:
         assert line.startswith("2 ") and f"is damaged: {name}" in line
+
+
+def test_hashes_agree_with_pythons_around_each_block_size(program, cpu_artifact, tmp_path):
+    folder = shutil.copytree(cpu_artifact, tmp_path / "copy")
+    manifest = json.loads((folder / "manifest.json").read_text())
+    for size in range(200):
+        (folder / f"{size}").write_bytes(content := random.Random(size).randbytes(size))
+        manifest["files"][f"{size}"] = hashlib.sha256(content).hexdigest()
+    (folder / "manifest.json").write_text(json.dumps(manifest))
+    assert program("try_loading", folder).startswith("0 ")
+    (folder / "55").write_bytes(bytes(55))
+    assert "55 does not match" in program("try_loading", folder)

@@ -7,6 +7,7 @@ from typing import Any
 
 from tvm import relax, tirx
 from tvm.ir import IRModule
+from tvm.support import cc
 
 from harness.artifact.manifest import KernelSpec
 from harness.artifact.report import KernelReport
@@ -67,12 +68,12 @@ class CudaBackend(Backend):
                 module = (lowering := CudaLowering(self.gpu)).lower(module)
             job.dump("lowered", module)
             with job.diagnostics.stage("codegen", "Generating code"), _keeping_cuda_source():
-                linked = self.link(
-                    starting_early(module) if overlaps else module,
-                    target,
-                    to,
-                    cc=compiler_for(self.cpu),
-                )
+                # With no kernels of its own, a library would get this machine's triple.
+                compiler = compiler_for(self.cpu)
+                triple = cc.get_target_by_dump_machine(compiler)
+                linker = cc.cross_compiler(compiler, get_target_triple=triple)
+                ordered = starting_early(module) if overlaps else module
+                linked = self.link(ordered, target, to, fcompile=linker)
         if (source := cuda_source(linked)) is None:
             return  # Engines do all the work.
         source = with_waits(source) if overlaps else source

@@ -156,7 +156,8 @@ void Manifest::require_runnable(const std::string& path) const {
   utsname system{};
   uname(&system);
   if (machine != system.machine) {
-    fail(kInputError, path, " is built for ", machine, ". Compile it again here.");
+    fail(kInputError, path, " is built for ", machine, ". Run it there, or compile it again for ",
+         system.machine, ".");
   }
   std::string lacking;
   const std::set<std::string> present = cpu_features(machine);

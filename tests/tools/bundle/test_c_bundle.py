@@ -211,3 +211,9 @@ def test_a_jetson_bundle_is_all_aarch64_and_needs_nothing_of_cuda_13(run, small_
     assert cubin.read_bytes()[8] == 7  # The ELF ABI's version. CUDA 13 writes 8.
     program = [*QEMU, built(folder) / "harness-run"]
     assert "needs an NVIDIA GPU" in run(folder / "artifact", program=program, status=3)["error"]
+
+
+@needs_cross_tools
+def test_a_build_that_is_all_one_engine_crosses_too(small_model, tmp_path):
+    report = harness.compile(small_model, "trt", tmp_path / "out", arch="agx-orin", host="aarch64")
+    assert report.kernels is None and Path(report, "model.so").read_bytes()[18] == 183
