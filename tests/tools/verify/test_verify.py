@@ -10,6 +10,7 @@ from onnxruntime import quantization
 
 from harness.emulator.fp16 import round_every_half
 from harness.frontend import ort, source
+from harness.frontend.unsigned import make_unsigned
 from harness.ops.nodes import spec_of
 from harness.tools.verify.reference import Reference
 from harness.tools.verify.run import verify
@@ -119,8 +120,9 @@ def test_a_right_build_passes_and_planted_faults_fail(tmp_path, network, roundin
     if rounding == "int8":
         quantization.quantize_dynamic(path, path, op_types_to_quantize=["MatMul"])
     run, reference = stand_in(path, precision), reference_of(path)
-    if rounding == "int8":  # Its fused kernels round otherwise.
-        run = reference.runner(session=reference.open(optimise=True)).run
+    if rounding == "int8":  # Its fused kernels round otherwise. Signed ones would also saturate.
+        make_unsigned(model := reference.load())
+        run = reference.runner(session=ort.open_session(model, optimise=True)).run
     sums = {"fp16_sums": rounding == "fp16 sums"}
     result = checked(run, reference, precision, **sums)
     assert result.passed and result.outputs[0].tolerance_used < 0.5 and not result.warnings
