@@ -10,7 +10,7 @@ from tvm.ir import IRModule
 from harness.ops.elementwise import BY_NAME, Elementwise, evaluate
 from harness.ops.registry import lookup
 from harness.support.relax.dataflow import Binding, Emitter, eliminate_dead_code, rewrite_blocks
-from harness.support.relax.exprs import Expr, array_of, dtype_of, is_constant, op_name
+from harness.support.relax.exprs import Expr, array_of, dtype_of, is_constant, op_name, shape_of
 from harness.support.relax.origins import numbers_in, tag
 from harness.transforms.anchors import anchor_of, domain_of
 from harness.transforms.concats import Place, Placement, place_results, rejoin_slices
@@ -144,6 +144,10 @@ class _Block:
     def _define(self, var: Expr) -> None:
         place = self.plan.places[var]
         box = self.latest[place.owner]
-        for axis, (start, size) in enumerate(zip(place.starts, place.shape, strict=True)):
-            box = self.emitter.slice(box, axis, start, start + size)
+        # One slice for all axes. In a chain of slices, a kernel might copy a larger box, and so
+        # read parts that others are still writing.
+        if axes := [n for n, size in enumerate(shape_of(box)) if size != place.shape[n]]:
+            starts = [place.starts[n] for n in axes]
+            stops = [place.starts[n] + place.shape[n] for n in axes]
+            box = relax.op.strided_slice(box, axes, starts, stops, assume_inbound=True)
         self.emitter.bind(var, box)
