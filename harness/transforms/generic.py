@@ -34,6 +34,7 @@ from harness.transforms.arithmetic import identity, maximum, minimum, opaque
 from harness.transforms.elementwise import elementwise_kernels
 from harness.transforms.norms import decomposed_norm
 from harness.transforms.operators import replacing
+from harness.transforms.resize import bilinear
 from harness.transforms.scans import cumulative, top_k
 from harness.transforms.scatter import scatter
 
@@ -47,6 +48,7 @@ def fuse_generic(module: IRModule, on_gpu: bool) -> IRModule:
         **dict.fromkeys(_ACCUMULATING, _accumulated_in_float32),
         "nn.layer_norm": decomposed_norm,
         "image.grid_sample": _reflected_on_two_pixels,
+        "image.resize2d": bilinear,
         **dict.fromkeys(
             ("cumsum", "cumprod"), lambda emitter, call: cumulative(emitter, call, on_gpu)
         ),

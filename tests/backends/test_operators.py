@@ -101,3 +101,24 @@ def test_extremes_of_infinities(tmp_path):
 def test_hardmax_of_a_row_that_is_all_masked(tmp_path):
     path = save("g (float[2,3] x) => (float[2,3] y) { y = Hardmax(x) }", tmp_path)
     check_build(path, tmp_path, "cpu", [{"x": np.float32([[-np.inf] * 3, [-np.inf, 2, 1]])}])
+
+
+@pytest.mark.parametrize("target", ["cpu", "cuda"])
+@pytest.mark.parametrize("transform", ["half_pixel", "align_corners", "asymmetric"])
+def test_resizing_a_long_axis_rounds_positions_as_onnxruntime_does(tmp_path, target, transform):
+    """Past pixel 2,048, the last bit of a float32 position is 2e-4 of a pixel."""
+    net = Network()
+    x = net.input("x", net.random.standard_normal((1, 16, 3, 3000), np.float32))
+    settings = {"mode": "linear", "coordinate_transformation_mode": transform}
+    resized = net.op("Resize", x, None, None, [1, 16, 5, 2250], **settings)
+    path = save(net.model({"y": net.conv(resized, 8)}), tmp_path)
+    check_build(path, tmp_path, target, tolerance=5e-6)
+
+
+@pytest.mark.parametrize("target", ["cpu", "cuda"])
+def test_a_part_of_nested_concatenations_is_read_while_the_rest_is_written(tmp_path, target):
+    net = Network()
+    x = net.conv(net.input("x", net.random.standard_normal((1, 12, 10, 5), np.float32)), 64, 3)
+    twice = net.op("Concat", x, x, axis=1)
+    wider = net.op("Concat", twice, net.op("Neg", twice), axis=3)
+    check_build(save(net.model({"y": net.conv(x, 15), "z": wider}), tmp_path), tmp_path, target)

@@ -1,6 +1,6 @@
 """Bilinear resizing of planes: an image on its way in, or a segmentation on its way out.
 
-Between layers it stays channels last, where TVM's definition vectorises.
+Between layers it stays channels last, where the generic kernel vectorises.
 """
 
 import math
