@@ -111,7 +111,9 @@ def test_an_interrupted_run_leaves_no_process_and_resumes(tmp_path, number):
     hang.chmod(0o755)
     text = 'targets = ["cpu"]\nduration = 0.01\nmodels.m.source = "model.onnx"\n'
     file = written(tmp_path, text + 'environments = { own = {}, stuck = { python = "./python" } }')
-    with subprocess.Popen([sys.executable, "-m", "harness", "matrix", file, "-o", out]) as run:
+    # Where the tests run as a background job, SIGINT is ignored, and children inherit that.
+    command = ["env", "--default-signal=INT", sys.executable, "-m", "harness", "matrix", file]
+    with subprocess.Popen([*command, "-o", out]) as run:
         while not ((tmp_path / "pid").exists() and list(out.glob("cells/*.json"))):
             assert run.poll() is None
             time.sleep(0.1)
