@@ -36,7 +36,7 @@ def bilinear(emitter: Emitter, call: Expr) -> Expr | None:
 def _taps(call: Expr, axis: int, index: Any) -> list[tuple[Any, Any]]:
     """The two sources of a result, with their weights.
 
-    `Rule.taps` gives the same as tables, but LLVM would load those again for every channel.
+    `Rule.taps` gives the same as tables, but reading those here is slower on the CPU.
     """
     size, result = shape_of(call.args[0])[axis], shape_of(call)[axis]
     step, transform = index.astype("float32"), call.attrs.coordinate_transformation_mode
