@@ -77,6 +77,16 @@ class _Plan:
     def panels(self) -> int:
         return self.groups * self.per_group
 
+    @property
+    def tiles(self) -> int:
+        """Of a block."""
+        return self.height * self.width // self.tile.rows
+
+    @property
+    def fetched(self) -> int:
+        """The words of the next panel that each step prefetches. Faster, and memory would stall."""
+        return min(math.ceil(self.tile.vectors * self.lanes / self.tiles), LINE)
+
     def reach(self, axis: int, count: Any) -> Any:
         """The inputs under `count` results."""
         window = self.window
@@ -127,10 +137,23 @@ class _Plan:
         return math.ceil(self.typical[2] / tile.rows) * self.per_group * step
 
 
+def _without_strides(x: View, window: Window) -> tuple[View, Window]:
+    """A strided 1x1 convolution copies only the pixels that it reads."""
+    if window.kernel != (1, 1) or any(window.before + window.after):
+        return x, window
+    layout = x.layout
+    for axis, (count, step) in enumerate(zip(window.output_size, window.strides, strict=True), 1):
+        sliced = layout.slice(axis, 0, count, step)
+        assert sliced, "A convolution's input is evenly strided."
+        layout = sliced
+    return replace(x, layout=layout), replace(window, strides=(1, 1))
+
+
 def _plan(fused: FusedOp, cpu: Cpu) -> _Plan:
     x, dot = fused.source, choose_dot(cpu, fused.source.dtype, fused.weights)
     if isinstance(anchor := fused.anchor, Convolution):
         window, groups = anchor.window, anchor.groups
+        x, window = _without_strides(x, window)
     else:
         window, groups = Window((1, 1), (1, 1), (1, 1), (0, 0), (0, 0), (1, fused.shape[0])), 1
         x = replace(x, layout=replace(x.layout, axes=((), *x.layout.axes)))
@@ -264,18 +287,17 @@ class _Task:
         with loop(0, self.rows) as row, loop(0, runs) as run:
             down, across = row * plan.window.strides[0], run * tile.rows * plan.window.strides[1]
             origin = (down * plan.reach(1, plan.width) + across) * plan.pitch + group * plan.words
-            # The block's first tiles fetch the next panel.
-            coming = starts[0] + (tile.vectors + (row * runs + run) % tile.vectors) * (
-                plan.k_size + 1
+            coming = (starts[0] + tile.vectors * (plan.k_size + 1)) * plan.lanes
+            coming += T.min(row * runs + run, plan.tiles - 1) * plan.k_size * plan.fetched
+            pixel = T.bind(
+                (self.image * height + self.top + row) * width + self.left + run * tile.rows
             )
             sums = self._sums(T.bind(origin), starts, T.bind(coming))
             spilled = Spilled(
                 sums,
                 lambda pixel, vector: (pixel * tile.vectors + vector) * plan.lanes,
                 lambda vector: group * vectors.channels + vectors.start(first + vector),
-                T.bind(
-                    (self.image * height + self.top + row) * width + self.left + run * tile.rows
-                ),
+                pixel,
                 T.min(self.columns - run * tile.rows, tile.rows),
                 tile.rows,
                 count,
@@ -309,7 +331,7 @@ class _Task:
             pixel = i * window.dilations[0] * plan.reach(1, plan.width) + j * window.dilations[1]
             at, done = T.bind(origin + pixel * plan.pitch + k), T.bind((i * taps + j) * length + k)
             if plan.panels * plan.k_size * plan.tile.vectors * plan.lanes > _BLOCK_WORDS:
-                prefetch(self.weights, (coming + done) * plan.lanes)
+                prefetch(self.weights, coming + done * plan.fetched)
             sums.add(
                 lambda row: wide.splat(self.words[at + row * step]),
                 [weights(start + done) for start in starts],

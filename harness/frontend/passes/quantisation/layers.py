@@ -4,6 +4,7 @@ A kernel that finds whole numbers on both sides sums them in int32. Any other is
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -28,13 +29,18 @@ from harness.ops.registry import Trait, has, op_of
 
 @dataclass(frozen=True)
 class IntegerLayer:
-    """`weights` are less their zero point. `scales` are one, or one for each position on `axis`."""
+    """`scales` are one, or one for each position on the weights' `axis`."""
 
     node: ir.Node
     source: ir.Node
-    weights: np.ndarray
+    codes: np.ndarray
+    zero: np.ndarray
     scales: np.ndarray
     axis: int
+
+    @cached_property
+    def weights(self) -> np.ndarray:
+        return self.codes.astype(np.float32) - self.zero
 
     def by_channel(self, values: Any) -> np.ndarray:
         """Shaped to broadcast over the result."""
@@ -94,8 +100,8 @@ def integer_layer(node: ir.Node) -> IntegerLayer | None:
         or (op_of(node) == "ConvTranspose" and attribute(node, "group", 1) > 1)
     ):
         return None
-    weights = codes.astype(np.float32) - np.asarray(broadcasting(given, zero_point(given)))
-    return IntegerLayer(node, source, weights, scales.astype(np.float32).ravel(), axis)
+    zero = np.asarray(broadcasting(given, zero_point(given)))
+    return IntegerLayer(node, source, codes, zero, scales.astype(np.float32).ravel(), axis)
 
 
 def takes_narrow(node: ir.Node) -> bool:

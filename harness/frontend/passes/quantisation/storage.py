@@ -4,6 +4,8 @@ A rounding commutes with whatever only picks or moves elements. So it goes above
 pool or an upsampling, into the layers that make their operands, and those then work on bytes.
 """
 
+from collections.abc import Iterator
+
 import onnx_ir as ir
 
 from harness.frontend.passes.quantisation.layers import takes_narrow
@@ -37,6 +39,7 @@ def store_narrow(model: ir.Model, editor: Editor) -> set[ir.Node]:
     nodes = list(all_nodes(model))
     wanted = _wanted(nodes)
     stored = {node for node in nodes if narrows(node) and _is_stored(node, wanted)}
+    stored.update(_shortcuts(nodes))
     made: dict[tuple[ir.Value, Parameters, object], ir.Value] = {}
 
     def narrow(x: ir.Value, user: ir.Node) -> ir.Value | None:
@@ -83,6 +86,20 @@ def _wanted(nodes: list[ir.Node]) -> dict[ir.Node, Parameters]:
             if len(asked) == 1 and (given := asked.pop()):
                 wanted[node] = given
     return wanted
+
+
+def _shortcuts(nodes: list[ir.Node]) -> Iterator[ir.Node]:
+    """The roundings whose result waits in memory for a later layer's epilogue, as a residual."""
+    last_layer: dict[ir.Node | None, int] = {}
+    for position, node in enumerate(nodes):
+        before = max((last_layer.get(x.producer(), -1) for x in operands(node)), default=-1)
+        last_layer[node] = position if has(node, Trait.MATMUL) else before
+    for back in filter(widens, nodes):
+        there, users = operands(back)[0].producer(), back.outputs[0].consumers()
+        if there and narrows(there) and parameters_of(there) and parameters_of(back):
+            is_residual = len(users) == 1 and has(users[0], Trait.ELEMENTWISE)
+            if is_residual and last_layer[users[0]] > last_layer[there] >= 0:
+                yield there
 
 
 def _is_stored(node: ir.Node, wanted: dict[ir.Node, Parameters]) -> bool:
