@@ -95,6 +95,7 @@ def wrapping(node: Callable[..., Any], *operands: Any, on_gpu: bool) -> Any:
         # LLVM is told that nothing overflows, so nothing must. It narrows the operation again.
         is_unsigned_product = node is tirx.Mul and str(dtype).startswith("uint")
         wide = f"{'uint' if is_unsigned_product else 'int'}{2 * dtype.bits}"
+    wide += f"x{dtype.lanes}" * (dtype.lanes > 1)
     return opaque(node(*(opaque(x.astype(wide)) for x in operands))).astype(str(dtype))
 
 

@@ -3,6 +3,8 @@
 import json
 import subprocess
 from collections import Counter
+from functools import partial
+from itertools import permutations
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +14,12 @@ import pytest
 
 import harness
 from benchmarks.random_graphs.check import check, check_quantised_ranged
-from benchmarks.random_graphs.quantised import QuantisedNetwork, case_at, generate_quantised
+from benchmarks.random_graphs.quantised import (
+    QuantisedNetwork,
+    case_at,
+    generate_quantised,
+    with_named_sizes,
+)
 from harness.artifact.store import Artifact
 from harness.backends.cpu.target import choose_cpu
 from harness.support.machine import cpu_features, find_gpu
@@ -116,6 +123,51 @@ def test_no_dot_product_saturates(tmp_path, arch):
     assert sum("int" in name for name in kernels(tmp_path / "artifact")) == 4
 
 
+@pytest.mark.parametrize(
+    "arch", ["x86-64-v3", *(pytest.param(f"x86-64-{x}", marks=slow) for x in ("v2", "v4"))]
+)
+@pytest.mark.parametrize(("channels", "by_winograd"), [(114, True), (116, False)])
+def test_winograd_on_integers_is_exact_up_to_its_bound(tmp_path, arch, channels, by_winograd):
+    """Sums of 114 channels stay just under 2 ** 25. Even weights keep them exact in float32."""
+    skip_unless_it_runs_here(arch)
+    net, shape = QuantisedNetwork(), (2, channels, 23, 26)
+    x = net.input("x", np.zeros(shape, np.float32))
+    weights = net.random.choice(np.int8([126, -128]), (44, channels, 3, 3))
+    weights[:2] = -128
+    floats = net.op("DequantizeLinear", weights, 0.5, np.int8(0))
+    # One image is the largest everywhere; the other alternates, which the transform enlarges most.
+    signs = np.float32([1, 1, -1, -1] * 7)
+    pattern = np.stack([np.ones(shape[2:]), np.outer(signs[:23], signs[:26])])[:, None]
+    x = net.op("Add", net.op("Mul", x, 1 / 4), pattern.astype(np.float32) * 1.5)
+    outputs = {
+        f"y{n}": net.op(
+            "Conv", net.rounded(x, (np.float32(1 / 256), zero)), floats, pads=[1, 0, 1, 2]
+        )
+        for n, zero in enumerate((np.uint8(0), np.int8(127)))
+    }
+    assert check(case_at(net.model(outputs), shape, net.random), "cpu", arch, False, tmp_path) == 0
+    assert any("winograd" in name for name in kernels(tmp_path / "artifact")) == by_winograd
+
+
+@pytest.mark.parametrize("arch", [None, "x86-64-v3"])
+def test_winograd_on_integers_takes_ranges_and_a_computed_zero_point(tmp_path, arch):
+    skip_unless_it_runs_here(arch)
+    net, shape = QuantisedNetwork(), (1, 128, 48, 48)
+    x = net.input("x", np.ones(shape, np.float32))
+    codes, _, zero = net.ops("DynamicQuantizeLinear", [x], 3)
+    weights = net.random.integers(-20, 20, (104, 128, 3, 3), np.int8)
+    sums = net.op("ConvInteger", codes, weights, zero, pads=[1] * 4)
+    model = net.model({"y": net.op("Mul", net.op("Cast", sums, to=1), 0.5)})
+    path = save(with_named_sizes(model), tmp_path)
+    dims = {"batch": 1, "height": (1, 48, 48), "width": (1, 48, 48)}
+    report = harness.compile(path, "cpu", tmp_path / "out", arch=arch, dims=dims)
+    assert arch is None or any("winograd" in name for name in kernels(report))
+    with load(report) as session:
+        for size in ((1, 1), (5, 6), (3, 11), (47, 30)):
+            feeds = {"x": net.random.normal(1, 1, (1, 128, *size)).astype(np.float32)}
+            assert_close(session.run(None, feeds), expected(path, feeds), 0)
+
+
 @slow
 @needs_cross_tools
 @pytest.mark.parametrize("arch", ["aarch64", "aarch64+bf16+dotprod"])
@@ -195,14 +247,35 @@ def joined_layers():
     return case_at(net.model({"y": layer(joined, 16)}), (1, 16, 12, 12), net.random)
 
 
-def test_tensors_stay_bytes_between_layers(tmp_path):
-    case = joined_layers()
+def projected_residual(order):
+    net, shape = QuantisedNetwork(), (1, 16, 13, 11)
+    given = np.float32(1 / 64), np.uint8(100)
+
+    def layer(x, stride=1):
+        weights = net.random.integers(-9, 9, (32, x.shape[1], 1, 1), np.int8)
+        floats = net.op("DequantizeLinear", weights, 1 / 32, np.int8(0))
+        return net.rounded(net.op("Conv", x, floats, strides=[stride] * 2), given)
+
+    x = net.rounded(net.input("x", np.ones(shape, np.float32)), given)
+    sides = {name: layer(x, 2) if name == "short" else layer(layer(x, 2)) for name in order}
+    return case_at(net.model({"y": net.op("Add", *sides.values())}), shape, net.random)
+
+
+@pytest.mark.parametrize(
+    ("make", "narrow_results"),
+    [
+        (joined_layers, 4),
+        *((partial(projected_residual, x), 3) for x in permutations(("short", "long"))),
+    ],
+)
+def test_tensors_stay_bytes_between_layers(tmp_path, make, narrow_results):
+    case = make()
     assert check(case, "cpu", None, False, tmp_path) == 0
     harness.compile(save(case.model, tmp_path), "cpu", tmp_path / "out", dump=tmp_path / "dump")
     (lowered,) = (tmp_path / "dump").glob("*lowered*")
     main = lowered.read_text().partition("def main")[2]
     results = [line.partition("out_ty=")[2] for line in main.splitlines() if "call_tir" in line]
-    assert ["uint8" in line for line in results] == [True] * 4 + [False]
+    assert ["uint8" in line for line in results] == [True] * narrow_results + [False]
 
 
 @pytest.mark.parametrize("arch", ["sm_90", pytest.param("sm_75", marks=slow)])

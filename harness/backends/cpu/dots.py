@@ -15,7 +15,8 @@ from tvm import tirx
 from tvm.script.ir_builder import tirx as T
 
 from harness.backends.cpu.target import Cpu
-from harness.ops.dtypes import byte_size
+from harness.ops.dtypes import BYTES, byte_size
+from harness.transforms.arithmetic import wrapping
 
 EXTENSION = "harness.extension"  # A kernel's attribute: the extension of the CPU that it uses.
 
@@ -35,6 +36,11 @@ class Dot:
     @property
     def depth(self) -> int:
         return 4 // byte_size(self.dtype)
+
+    @property
+    def unrolls(self) -> bool:
+        """Unrolled, LLVM would reorder separate additions until the registers spill."""
+        return not self.spare
 
     def in_scope(self) -> AbstractContextManager[Any]:
         """For the code that uses it."""
@@ -61,7 +67,7 @@ def choose_dot(cpu: Cpu, dtype: str, weights: np.ndarray) -> Dot:
         if "bf16" not in cpu.extensions:
             return Dot(dtype, _bfloat16_by_halves, spare=5)
         return Dot(dtype, partial(_imported, "dpbf16ps" if is_x86 else "bfdot"), "bf16")
-    are_bytes = weights.min() >= -128 and weights.max() <= 127
+    are_bytes = dtype in BYTES and weights.min() >= -128 and weights.max() <= 127
     if "vnni" in cpu.extensions:
         name, kind = ("vpdpbusd", "uint8") if are_bytes else ("vpdpwssd", "int16")
         return Dot(kind, partial(_vnni, name, kind), "vnni")
@@ -92,7 +98,7 @@ def _vnni(name: str, dtype: str, left: Any, right: Any, sums: Any) -> Any:
 def _pmaddwd(left: Any, right: Any, sums: Any) -> Any:
     name = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}[_bits(sums)]
     products = _call(f"x86.{name}", left, viewed(left, "int16"), viewed(right, "int16"))
-    return viewed(viewed(sums, "int32") + products, "float32")
+    return viewed(wrapping(tirx.Add, viewed(sums, "int32"), products, on_gpu=False), "float32")
 
 
 def _sdot(left: Any, right: Any, sums: Any) -> Any:

@@ -13,7 +13,7 @@ from harness.backends.cpu.describe import with_macs
 from harness.backends.cpu.direct import direct_kernel
 from harness.backends.cpu.functions import FORMULAS
 from harness.backends.cpu.matmul import matmul_body
-from harness.backends.cpu.narrow import narrow_kernel
+from harness.backends.cpu.narrow import narrow_body
 from harness.backends.cpu.packed import packed_body
 from harness.backends.cpu.resize import resize_planes
 from harness.backends.cpu.rows import rows_kernel
@@ -62,12 +62,12 @@ def _single_kernel(fused: FusedOp, cpu: Cpu) -> Kernel:
         return copy_kernel(fused, cpu)
     if isinstance(anchor, Pool) or (isinstance(anchor, Convolution) and anchor.is_depthwise):
         return window_kernel(fused, cpu)
-    if fused.source.is_narrow:
-        return narrow_kernel(fused, cpu)
-    if isinstance(anchor, Matmul) and anchor.packed:
-        return packed_body(fused, anchor.packed, cpu).kernel(fused)
     if body := winograd_body(fused, cpu):
         return body.kernel(fused)
+    if fused.source.is_narrow:
+        return narrow_body(fused, cpu).kernel(fused)
+    if isinstance(anchor, Matmul) and anchor.packed:
+        return packed_body(fused, anchor.packed, cpu).kernel(fused)
     # Copying the windows pays where whole vectors move, and each serves several vectors of results.
     if isinstance(anchor, Convolution) and (
         anchor.groups > 1 or anchor.x.shape[3] < max(cpu.lanes, 8) or fused.shape[1] < 3 * cpu.lanes

@@ -14,6 +14,7 @@ from typing import Any
 from tvm import tirx
 from tvm.script.ir_builder import tirx as T
 
+from harness.backends.cpu.dots import EXTENSION
 from harness.backends.cpu.finish import Spilled, finish_tile
 from harness.backends.cpu.scratch import is_stale, scratch, with_scratch
 from harness.backends.cpu.target import Cpu
@@ -149,13 +150,15 @@ class Body:
     inputs: tuple[Expr, ...]
     floats: int
     write: Callable[[KernelWriter], None]
+    extension: str | None = None
 
     def kernel(self, fused: FusedOp) -> Kernel:
         writer = KernelWriter.for_fused_ops(self.name, [fused], *self.inputs)
         with writer.body():
             self.write(writer)
         kernel = writer.kernel()
-        return replace(kernel, function=with_scratch(kernel.function, self.floats))
+        function = with_scratch(kernel.function, self.floats)
+        return replace(kernel, function=function.with_attr(EXTENSION, self.extension or ""))
 
     def unless(self, condition: Any, other: "Body") -> "Body":
         def write(writer: KernelWriter) -> None:
@@ -164,7 +167,8 @@ class Body:
                     with branch():
                         body.write(writer)
 
-        return Body(self.name, self.inputs + other.inputs, max(self.floats, other.floats), write)
+        inputs, floats = self.inputs + other.inputs, max(self.floats, other.floats)
+        return Body(self.name, inputs, floats, write, self.extension or other.extension)
 
 
 @contextmanager

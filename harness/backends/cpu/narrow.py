@@ -15,7 +15,7 @@ import numpy as np
 from tvm import tirx
 from tvm.script.ir_builder import tirx as T
 
-from harness.backends.cpu.dots import EXTENSION, Dot, choose_dot, viewed
+from harness.backends.cpu.dots import Dot, choose_dot, viewed
 from harness.backends.cpu.finish import Spilled, finish_tile
 from harness.backends.cpu.lookup import tabulated
 from harness.backends.cpu.matmul import ENOUGH_TASKS, Body, pitch_for
@@ -27,7 +27,7 @@ from harness.ops.window import Window
 from harness.support.relax.exprs import constant
 from harness.support.sizes import at_optimum, bounds, ceil_div, is_fixed
 from harness.transforms.arithmetic import opaque
-from harness.transforms.fused_op import Convolution, FusedOp, Kernel, View
+from harness.transforms.fused_op import Convolution, FusedOp, View
 from harness.transforms.tir import KernelWriter, loop, when
 
 _BLOCK_WORDS, _NEAR_WORDS, _FEWEST_LANES = 32 << 10, 8 << 10, 4
@@ -175,7 +175,7 @@ def _plan(fused: FusedOp, cpu: Cpu) -> _Plan:
     return plan
 
 
-def narrow_kernel(fused: FusedOp, cpu: Cpu) -> Kernel:
+def narrow_body(fused: FusedOp, cpu: Cpu) -> Body:
     plan, weights = _plan(fused, cpu), fused.weights
     # Behind each column's words comes its sum, with which the zero point is taken out.
     matrix = np.vstack([plan.dot.words(weights), weights.sum((0, 1), float)[None].astype(np.int32)])
@@ -200,8 +200,7 @@ def narrow_kernel(fused: FusedOp, cpu: Cpu) -> Kernel:
             task.multiply(T.bind(number % plan.panels))
 
     name = f"{'conv' if isinstance(fused.anchor, Convolution) else 'matmul'}_{plan.dot.dtype}"
-    kernel = Body(name, (plan.x.base, source), plan.block_words, write).kernel(fused)
-    return replace(kernel, function=kernel.function.with_attr(EXTENSION, plan.dot.extension or ""))
+    return Body(name, (plan.x.base, source), plan.block_words, write, plan.dot.extension)
 
 
 class _Task:
@@ -327,7 +326,8 @@ class _Task:
         taps, length = (
             (1, window.kernel[1] * plan.words) if is_run else (window.kernel[1], plan.words)
         )
-        with loop(0, window.kernel[0]) as i, loop(0, taps) as j, sums.each_k(length, length) as k:
+        unit = length if plan.dot.unrolls else 1
+        with loop(0, window.kernel[0]) as i, loop(0, taps) as j, sums.each_k(length, unit) as k:
             pixel = i * window.dilations[0] * plan.reach(1, plan.width) + j * window.dilations[1]
             at, done = T.bind(origin + pixel * plan.pitch + k), T.bind((i * taps + j) * length + k)
             if plan.panels * plan.k_size * plan.tile.vectors * plan.lanes > _BLOCK_WORDS:

@@ -5,27 +5,27 @@ A task transforms a block of 6x6 patches, multiplies them by one panel of the we
 """
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 from tvm import tirx
 from tvm.script.ir_builder import tirx as T
 
+from harness.backends.cpu.lookup import tabulated
 from harness.backends.cpu.matmul import Body, matmul_body
+from harness.backends.cpu.narrow import narrow_body
 from harness.backends.cpu.scratch import is_stale, local, scratch
 from harness.backends.cpu.target import Cpu
 from harness.backends.cpu.tile import Sums, Tile, imbalance, packed, prefetch, tiles_for
 from harness.backends.cpu.vectors import Vectors
+from harness.backends.cpu.winograd_transforms import Floats, Integers, transforms_for
 from harness.support.relax.exprs import constant
 from harness.support.sizes import at_optimum, bounds, ceil_div, is_fixed
 from harness.transforms.fused_op import Convolution, FusedOp
 from harness.transforms.indices import index
 from harness.transforms.tir import KernelWriter, loop, when
 
-# Interpolating at 0, ±A, ±B and infinity. These lose about a third of what ±1 and ±2 would.
-_A, _B = 0.625, 1.5
 _SIDE, _RESULTS, _POSITIONS = 6, 4, 36
 # Cycles to transform one vector of a patch, or to fetch a line of weights from beyond the cache.
 _TRANSFORM_CYCLES, _CYCLES_A_LINE = 130, 12
@@ -36,9 +36,13 @@ _FEW_PIXELS = 32
 
 @dataclass(frozen=True)
 class _Plan:
-    """A block is `height` tiles of patches. There are `typical` patches at the optimum."""
+    """A block is `height` tiles of patches. There are `typical` patches at the optimum.
+
+    `inputs` counts words, each of `transforms.depth` channels.
+    """
 
     anchor: Convolution
+    transforms: Floats | Integers
     inputs: Vectors
     outputs: Vectors
     tile: Tile
@@ -103,11 +107,16 @@ def winograd_body(fused: FusedOp, cpu: Cpu) -> Body | None:
     window, (k_size, columns) = anchor.window, anchor.weights.shape[2:]
     if (window.kernel, window.strides, window.dilations) != ((3, 3), (1, 1), (1, 1)):
         return None
-    inputs, outputs = (Vectors.covering(size, cpu.lanes) for size in (k_size, columns))
-    patches = at_optimum(_Plan(anchor, inputs, outputs, Tile(1, 1), 1).patches)
+    if (transforms := transforms_for(anchor, cpu)) is None:
+        return None
+    inputs, outputs = (
+        Vectors.covering(n, cpu.lanes) for n in (k_size // transforms.depth, columns)
+    )
+    patches = at_optimum(_Plan(anchor, transforms, inputs, outputs, Tile(1, 1), 1).patches)
+    roomy = replace(cpu, registers=cpu.registers - transforms.dot.spare)
     plans = (
-        _Plan(anchor, inputs, outputs, tile, height, patches)
-        for tile in tiles_for(cpu, patches, outputs.count)
+        _Plan(anchor, transforms, inputs, outputs, tile, height, patches)
+        for tile in tiles_for(roomy, patches, outputs.count)
         for height in range(1, min(8, math.ceil(patches / tile.rows)) + 1)
     )
     plan = min(
@@ -115,11 +124,9 @@ def winograd_body(fused: FusedOp, cpu: Cpu) -> Body | None:
         key=lambda plan: plan.cycles * imbalance(math.ceil(patches / plan.block) * plan.panels),
     )
     direct = at_optimum(fused.shape[0]) * 9 * k_size * outputs.count / 2
-    # The sums of a quantised model's integers must be exact.
-    is_whole = np.array_equal(anchor.weights, np.round(anchor.weights))
-    if plan.cycles > 0.9 * direct or is_whole or not np.isfinite(anchor.weights).all():
+    if plan.cycles > 0.9 * direct / transforms.direct_depth:
         return None
-    weights = constant(packed(_transformed(anchor.weights), outputs))
+    weights = constant(packed(transforms.weights(anchor.weights), outputs))
 
     def write(writer: KernelWriter) -> None:
         with T.parallel(0, plan.blocks * plan.panels) as task:
@@ -129,47 +136,21 @@ def winograd_body(fused: FusedOp, cpu: Cpu) -> Body | None:
             with when(plan.panels == 1 or is_stale(block)), loop(0, count) as patch:
                 _transform_patch(plan, writer, memory, first, patch)
             _multiply(plan, writer[weights], memory, panel, count)
+            epilogue = tabulated(writer, fused, outputs) if anchor.x.is_narrow else outputs.epilogue
             with loop(0, count) as patch:
-                _finish_patch(plan, writer, fused, memory, (first, patch), panel)
+                _finish_patch(plan, writer, fused, epilogue, memory, (first, patch), panel)
 
-    body, pixels = Body("winograd", (anchor.x.base, weights), plan.floats, write), fused.shape[0]
+    dot, pixels = transforms.dot, fused.shape[0]
+    name = f"winograd_{dot.dtype}" if anchor.x.is_narrow else "winograd"
+    body = Body(name, (anchor.x.base, weights), plan.floats, write, dot.extension)
     if (
         is_fixed(pixels)
         or bounds(pixels)[0] > _FEW_PIXELS
         or 4 * anchor.weights.nbytes < _CACHED_WEIGHT_BYTES
     ):
         return body
-    return body.unless(index(pixels) <= _FEW_PIXELS, matmul_body(fused, cpu))
-
-
-def _transformed(weights: np.ndarray) -> np.ndarray:
-    points = np.array([0, _A, -_A, _B, -_B])
-    spreads = np.prod(points[:, None] - points + np.eye(len(points)), axis=1)
-    matrix = np.vstack([points[:, None] ** np.arange(3) / spreads[:, None], [0, 0, 1]])
-    result = np.kron(matrix, matrix) @ weights.reshape(9, -1).astype(float)
-    return result.reshape(-1, weights.shape[3]).astype(np.float32)
-
-
-def _forward(d: Sequence[Any], vectors: Vectors) -> list[Any]:
-    def fma(factor: float, x: Any, y: Any) -> Any:
-        return T.fma(vectors.splat(factor), x, y)
-
-    ends = [fma((_A * _B) ** 2, d[n], fma(-(_A**2) - _B**2, d[n + 2], d[n + 4])) for n in (0, 1)]
-    middle = []
-    for point, other in ((_A, _B), (_B, _A)):
-        even, odd = (T.bind(fma(-(other**2), d[n], d[n + 2])) for n in (2, 1))
-        middle += [fma(point, odd, even), fma(-point, odd, even)]
-    return [ends[0], *middle, ends[1]]
-
-
-def _backward(m: Sequence[Any], vectors: Vectors) -> list[Any]:
-    even, odd = ([T.bind(join(m[n], m[n + 1])) for n in (1, 3)] for join in (tirx.Add, tirx.Sub))
-
-    def mixed(power: int, pair: list[Any], start: Any = None) -> Any:
-        a, b = vectors.splat(_A**power), vectors.splat(_B**power)
-        return T.fma(a, pair[0], b * pair[1] if start is None else T.fma(b, pair[1], start))
-
-    return [m[0] + even[0] + even[1], mixed(1, odd), mixed(2, even), mixed(3, odd, m[5])]
+    plain = narrow_body if anchor.x.is_narrow else matmul_body
+    return body.unless(index(pixels) <= _FEW_PIXELS, plain(fused, cpu))
 
 
 def _corner(plan: _Plan, patch: Any) -> list[Any]:
@@ -185,7 +166,7 @@ def _transform_patch(
     image, *corner = _corner(plan, first + patch)
     top, left = (at - before for at, before in zip(corner, plan.anchor.window.before, strict=True))
     lines = [T.bind(T.min(T.max(top + n, 0), x.shape[1] - 1)) for n in range(_SIDE)]
-    halfway = local(_POSITIONS * lanes)
+    halfway, transforms = local(_POSITIONS * lanes), plan.transforms
     with loop(0, vectors.count) as vector:
         channel = T.bind(vectors.start(vector))
         with loop(0, _SIDE) as column:
@@ -194,19 +175,21 @@ def _transform_patch(
                 T.bind(
                     tirx.Select(
                         T.And(line == top + n, at == left + column),
-                        vectors.read(writer, x, image, line, at, channel),
+                        transforms.read(
+                            writer, x, vectors, image, line, at, channel * transforms.depth
+                        ),
                         vectors.splat(0),
                     )
                 )
                 for n, line in enumerate(lines)
             ]
-            for row, value in enumerate(_forward(values, vectors)):
+            for row, value in enumerate(transforms.forward(values, vectors)):
                 T.buffer_store(halfway, value, vectors.span((row * _SIDE + column) * lanes))
         with loop(0, _SIDE) as row:
             values = [
                 T.bind(vectors.load(halfway, (row * _SIDE + n) * lanes)) for n in range(_SIDE)
             ]
-            for n, value in enumerate(_forward(values, vectors)):
+            for n, value in enumerate(transforms.forward(values, vectors)):
                 place = (row * _SIDE + n) * plan.pitches[0] + patch * plan.patch_pitch + channel
                 T.buffer_store(memory, value, vectors.span(place))
 
@@ -232,7 +215,8 @@ def _multiply(plan: _Plan, weights: Any, memory: Any, panel: Any, count: Any) ->
         column = T.min(panel * tile.vectors + vector, vectors.count - 1)
         return T.bind((column * _POSITIONS + position) * k_size * vectors.lanes)
 
-    share = math.ceil(tile.vectors / plan.height)
+    share, dot = math.ceil(tile.vectors / plan.height), plan.transforms.dot
+    words = T.decl_buffer((plan.floats,), weights.dtype, data=memory.data)
     with loop(0, _POSITIONS) as position, loop(0, tiles) as number:
         sums, top = Sums(tile, vectors), number * tile.rows
         origin = T.bind(position * plan.pitches[0] + top * plan.patch_pitch)
@@ -240,19 +224,26 @@ def _multiply(plan: _Plan, weights: Any, memory: Any, panel: Any, count: Any) ->
         # The block's tiles share out the fetching of the next position's weights.
         coming = [start((number * share + n) % tile.vectors, position + 1) for n in range(share)]
         sums.fill()
-        with sums.each_k(k_size, k_size) as k:
+        with sums.each_k(k_size, k_size if dot.unrolls else 1) as k:
             for ahead in coming:
                 prefetch(weights, ahead + k * vectors.lanes)
             prefetch(memory, origin + tile.rows * (plan.patch_pitch + k), is_near=True)
             sums.add(
-                lambda row: vectors.load(memory, origin + k + row * plan.patch_pitch, stride=0),
-                [vectors.load(weights, at + k * vectors.lanes) for at in starts],
+                lambda row: vectors.splat(words[origin + k + row * plan.patch_pitch]),
+                [tirx.BufferLoad(weights, vectors.span(at + k * vectors.lanes)) for at in starts],
+                multiply_add=dot.multiply_add,
             )
         sums.store(memory, lambda row, vector: _sum_place(plan, position, top + row, vector))
 
 
 def _finish_patch(
-    plan: _Plan, writer: KernelWriter, fused: FusedOp, memory: Any, which: Sequence[Any], panel: Any
+    plan: _Plan,
+    writer: KernelWriter,
+    fused: FusedOp,
+    epilogue: Callable[..., Any],
+    memory: Any,
+    which: Sequence[Any],
+    panel: Any,
 ) -> None:
     vectors, lanes, (height, width) = (
         plan.outputs,
@@ -266,16 +257,17 @@ def _finish_patch(
         with loop(0, _SIDE) as column:
             places = (_sum_place(plan, n * _SIDE + column, which[1], vector) for n in range(_SIDE))
             values = [T.bind(vectors.load(memory, place)) for place in places]
-            for n, value in enumerate(_backward(values, vectors)):
+            for n, value in enumerate(plan.transforms.backward(values, vectors)):
                 T.buffer_store(halfway, value, vectors.span((n * _SIDE + column) * lanes))
         with loop(0, _RESULTS) as row:
             values = [
                 T.bind(vectors.load(halfway, (row * _SIDE + n) * lanes)) for n in range(_SIDE)
             ]
-            for n, value in enumerate(_backward(values, vectors)):
+            for n, value in enumerate(plan.transforms.backward(values, vectors)):
                 T.buffer_store(results, value, vectors.span((row * _RESULTS + n) * lanes))
         with loop(0, _RESULTS**2) as at:
             y, x = top + at // _RESULTS, left + at % _RESULTS
             with when(height % _RESULTS == width % _RESULTS == 0 or T.And(y < height, x < width)):
-                value, pixel = vectors.load(results, at * lanes), (image * height + y) * width + x
-                vectors.finish(writer, fused, value, pixel, vectors.start(first + vector))
+                value = plan.transforms.result(vectors.load(results, at * lanes), vectors)
+                place = (image * height + y) * width + x, vectors.start(first + vector)
+                vectors.store(writer, fused, epilogue(writer, fused, value, *place), *place)
