@@ -85,11 +85,13 @@ def row_groups(
 ) -> dict[tuple[int, tuple[int, ...]], list[str]]:
     """Outputs whose rows belong together, such as boxes, scores and labels, move together."""
     groups = defaultdict(list)
+    # Beside a plain list of scores there is no batch, and a mask's second axis is its pixels.
+    lists = {expected[name].shape for name in ranked if expected[name].dtype.kind == "f"}
     for name, counts in ranked.items():
         shape = expected[name].shape
         if actual[name].shape != shape or 0 in shape:
             continue
-        for axis, size in enumerate(shape):
+        for axis, size in enumerate(shape[:1] if shape[:1] in lists else shape):
             is_first_long_axis = max(shape[:axis], default=1) == 1 or (axis == 1 and len(shape) > 2)
             if size > 1 and (size in counts or (None in counts and is_first_long_axis)):
                 groups[axis, shape[: axis + 1]].append(name)

@@ -131,6 +131,23 @@ class TestRankedRows:
         assert self.verdict(*self.swapped(3, 4))
         assert not self.verdict(*self.swapped(3, 4), ranked=False)
 
+    def test_a_mask_must_stay_with_its_row_to_the_last_pixel(self):
+        wanted = {"masks": RANDOM.random((20, 30, 40), np.float32), "scores": self.scores}
+        order = [0, 1, 2, 4, 3, *range(5, 20)]
+        actual = {name: array[order] for name, array in wanted.items()}
+        counts = dict.fromkeys(wanted, frozenset({20}))
+        assert all(r.passed for r in compare(actual, wanted, Tolerance("fp32"), counts))
+        actual["masks"][3, -1, -1] += 0.5
+        assert not all(r.passed for r in compare(actual, wanted, Tolerance("fp32"), counts))
+
+    @pytest.mark.parametrize("count", [1, 20])
+    def test_a_mask_may_not_be_upside_down(self, count):
+        masks = (RANDOM.random((count, 30, 40)) > 0.5).astype(np.uint8)
+        wanted = {"masks": masks, "scores": self.scores[:count]}
+        counts = dict.fromkeys(wanted, frozenset({None}))
+        results = compare(wanted | {"masks": masks[:, ::-1]}, wanted, Tolerance("fp32"), counts)
+        assert [r.passed for r in results] == [False, True]
+
     def test_clear_ranks_may_not_swap(self):
         assert not self.verdict(*self.swapped(3, 10))
 
