@@ -12,6 +12,7 @@ from harness.ops.builder import Builder
 from harness.ops.graph import Editor, all_nodes, opset, remove_dead_nodes
 from harness.ops.nodes import constant_of, is_constant, names_of, operands
 from harness.ops.registry import Trait, has, op_of
+from harness.ops.widening import attributes_of_type, widen_attributes
 from harness.support.diagnostics import Diagnostics
 
 _BFLOAT16, _FLOAT = ir.DataType.BFLOAT16, ir.DataType.FLOAT
@@ -73,14 +74,8 @@ def _rounding(g: Builder, x: ir.Value) -> ir.Value:
 def holds_bfloat16(model: ir.Model) -> bool:
     """It needs no inferred types."""
     given = (x for graph in model.graphs() for x in (*graph.inputs, *graph.initializers.values()))
-    attributes = (found for node in all_nodes(model) for found in node.attributes.values())
-    return any(x.dtype == _BFLOAT16 for x in given) or any(map(_is_bfloat16, attributes))
-
-
-def _is_bfloat16(found: ir.Attr) -> bool:
-    if found.type == ir.AttributeType.TENSOR:
-        return found.value.dtype == _BFLOAT16
-    return found.name in ("to", "dtype", "output_dtype") and found.value == _BFLOAT16
+    in_attributes = (attributes_of_type(node, _BFLOAT16) for node in all_nodes(model))
+    return any(x.dtype == _BFLOAT16 for x in given) or any(in_attributes)
 
 
 def widen_bfloat16(model: ir.Model) -> bool:
@@ -107,7 +102,7 @@ def widen_bfloat16(model: ir.Model) -> bool:
         for position, given in enumerate(node.inputs):
             if given in wide:
                 node.replace_input_with(position, wide[given])
-        _widen_attributes(node)
+        widen_attributes(node, _BFLOAT16)
         for value in [value for value in node.outputs if value.dtype == _BFLOAT16]:
             value.type = ir.TensorType(_FLOAT)
             node.meta["in_bfloat16"] = True
@@ -133,13 +128,6 @@ def with_float_interface(model: ir.Model) -> bool:
             wide.dtype, wide.shape = _FLOAT, value.shape
             wide.name, value.name = value.name, wide.name
     return True
-
-
-def _widen_attributes(node: ir.Node) -> None:
-    for found in list(filter(_is_bfloat16, node.attributes.values())):
-        is_tensor = found.type == ir.AttributeType.TENSOR
-        wide = ir.Tensor(found.value.numpy().astype(np.float32)) if is_tensor else int(_FLOAT)
-        node.attributes[found.name] = ir.Attr(found.name, found.type, wide)
 
 
 def _round_result(node: ir.Node, value: ir.Value, editor: Editor) -> None:

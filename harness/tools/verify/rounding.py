@@ -15,6 +15,7 @@ import onnx_ir as ir
 from harness.ops.graph import Editor, all_nodes, opset, subgraphs
 from harness.ops.nodes import attribute, is_constant, operands, static_shape
 from harness.ops.registry import Trait, has, op_of
+from harness.ops.widening import widen_attributes, widened
 
 _HALF, _FLOAT = ir.DataType.FLOAT16, ir.DataType.FLOAT
 LARGEST_HALF = float(np.finfo(np.float16).max)
@@ -28,28 +29,14 @@ def widen(model: ir.Model) -> set[ir.Node]:
     """Turn every FP16 tensor into float32. Returns the nodes that gave FP16."""
     halves = {node for node in all_nodes(model) if any(v.dtype == _HALF for v in node.outputs)}
     for node in halves:
-        for name, found in list(node.attributes.items()):
-            if name in ("to", "dtype", "output_dtype") and found.value == _HALF:
-                node.attributes[name] = ir.AttrInt64(name, _FLOAT)
-            elif found.type == ir.AttributeType.TENSOR:
-                node.attributes[name] = ir.AttrTensor(name, _widened(found.value))
+        widen_attributes(node, _HALF)
     for graph in model.graphs():
         results = (value for node in graph for value in node.outputs)
         for value in (*graph.inputs, *graph.initializers.values(), *results):
             if value.dtype == _HALF:
                 value.dtype = _FLOAT
-                value.const_value = value.const_value and _widened(value.const_value)
+                value.const_value = value.const_value and widened(value.const_value)
     return halves
-
-
-def _widened(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-    """Converted at each use, so that a large model is never in memory twice."""
-    return ir.LazyTensor(
-        lambda: ir.Tensor(tensor.numpy().astype(np.float32)),
-        _FLOAT,
-        ir.Shape(tensor.shape.numpy()),
-        name=tensor.name,
-    )
 
 
 def add_rounding(
