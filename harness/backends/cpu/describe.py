@@ -31,7 +31,8 @@ def describe_kernels(module: IRModule, numbered: Sequence[Origin]) -> dict[str, 
         kernel = binding.value.args[0]
         entry = described.setdefault(kernel.name_hint, {"nodes": [], "flops": 0})
         for number in numbers_in(binding.var.name):
-            entry["nodes"].append(numbered[number].node)
+            if numbered[number].node not in entry["nodes"]:
+                entry["nodes"].append(numbered[number].node)
             claims[number][kernel.name_hint] += int(module[kernel].attrs.get(_MACS, 1))
     for number, shares in claims.items():
         flops, macs = numbered[number].flops, shares.total()

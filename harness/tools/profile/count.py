@@ -12,7 +12,7 @@ import onnx_ir as ir
 from harness.ops.cost import attributes_of, macs_of, other_flops_of
 from harness.ops.dtypes import byte_size
 from harness.ops.graph import all_nodes, subgraphs
-from harness.ops.nodes import is_used, numeric_type, operands, static_shape
+from harness.ops.nodes import is_constant, is_used, numeric_type, operands, static_shape
 from harness.ops.registry import Trait, has, op_of
 from harness.support.options import Shape, format_shape
 from harness.tools.profile.bounds import Bounds, dims_of
@@ -155,6 +155,8 @@ def _work(node: ir.Node, inputs: Sequence[Shape | None], outputs: Sequence[Shape
 
 def _module(node: ir.Node) -> str:
     """PyTorch's older exporter writes the path into the name, and its newer one beside it."""
+    if op_of(node) == "DequantizeLinear" and is_constant(node.inputs[0]):
+        node = next(iter(node.outputs[0].consumers()), node)  # Weights belong to their layer.
     with suppress(KeyError, ValueError, SyntaxError, IndexError, TypeError, AttributeError):
         scopes = ast.literal_eval(node.metadata_props["pkg.torch.onnx.name_scopes"])
         return str(scopes[-2].replace(".", "/"))

@@ -107,6 +107,14 @@ def test_an_unknown_operator_does_not_stop_the_rest(tmp_path, op, sample):
     assert result.nodes[1].macs is None
 
 
+def test_quantised_weights_count_in_the_module_of_their_layer(tmp_path):
+    model = parse("""g (float[1,2] x) => (float[1,2] y)
+        <int8[2,2] codes = {1,2,3,4}, float scale = {0.5}> {
+        w = DequantizeLinear(codes, scale)  y = MatMul(x, w) }""")
+    model.graph.node[1].name = "/head/MatMul"
+    assert [(x.name, x.params) for x in counted(model, tmp_path).modules] == [("head", 5)]
+
+
 def test_a_name_is_no_formula(tmp_path):
     model = parse("g (float[2] x) => (float[2] y) { y = Relu(x) }")
     model.graph.node[0].name = '=HYPERLINK("x")\x1b[2J'
