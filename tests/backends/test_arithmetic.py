@@ -105,6 +105,21 @@ def test_special_values_in_fused_epilogues(target, tmp_path):
     assert "depthwise" in lowered.read_text() and "tir_" not in lowered.read_text()
 
 
+def test_sigmoid_and_softmax_keep_their_digits_far_from_zero(tmp_path):
+    """Each is as near as rounding its input allows, which an absolute tolerance would not show."""
+    x = np.linspace(-85, 85, 2**15, dtype=np.float32).reshape(1, 64, -1, 1)
+    net, wide = Network(), x.astype(float)
+    given = net.input("x", x)
+    passed_on = net.op("Conv", given, np.ones((64, 1, 1, 1), np.float32), group=64)
+    rows = net.op("Mul", net.op("Reshape", given, np.int64([1, -1])), 0.25)
+    model = net.model({"sigmoid": net.op("Sigmoid", passed_on), "softmax": net.op("Softmax", rows)})
+    with load(harness.compile(save(model, tmp_path), "cpu", tmp_path / "out")) as session:
+        sigmoid, softmax = session.run(None, {"x": x})
+    assert (np.abs(sigmoid * (1 + np.exp(-wide)) - 1) < 2**-23 * (3 + np.abs(wide))).all()
+    shares = np.exp(wide.reshape(1, -1) / 4)
+    np.testing.assert_allclose(softmax, shares / shares.sum(), 2**-23 * (3 + 2 * 85 / 4))
+
+
 @pytest.mark.parametrize("target", TARGETS)
 def test_special_values_in_float16(target, tmp_path):
     net = Network()

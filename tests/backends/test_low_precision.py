@@ -461,6 +461,22 @@ def test_precision_bf16(tmp_path, target, arch):
         assert report.kernels.tensor_core_flops_share > 0.95
 
 
+@pytest.mark.parametrize("arch", ["x86-64-v4+bf16", pytest.param("x86-64-v3", marks=slow)])
+def test_bfloat16_results_are_rounded_to_nearest_even(tmp_path, arch):
+    """The 1x1's sums are exact, and many are ties. The 3x3 is faster by Winograd's method."""
+    skip_unless_it_runs_here(arch)
+    net = QuantisedNetwork()
+    x = net.random.integers(-64, 64, (1, 72, 45, 50)).astype(np.float32)
+    point, window = (np.float32(net.random.integers(-8, 8, (72, 72, n, n)) / 8) for n in (1, 3))
+    middle = net.in_bfloat16(net.op("Conv", net.in_bfloat16(net.input("x", x)), point))
+    path = save(net.model({"y": net.op("Conv", middle, window, pads=[1] * 4)}), tmp_path)
+    report = harness.compile(path, "cpu", tmp_path / "out", arch=arch)
+    assert {"matmul_bfloat16", "winograd"} <= set(kernels(report))
+    with load(report) as session:
+        (got,), (wanted,) = session.run(None, {"x": x}), expected(path, {"x": x})
+    assert np.abs(got - wanted).max() < 1e-5 * np.abs(wanted).max()  # Winograd's own bound.
+
+
 @pytest.mark.parametrize("target", TARGETS)
 def test_a_model_that_computes_in_bfloat16_rounds_after_each_node(tmp_path, target):
     text = """g (float[3,4] x) => (float[3,4] y, float[3,4] alone)

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from functools import partial
 
 from harness.artifact.manifest import CpuSpec
 from harness.backends.cpu.describe import describe_kernels
@@ -53,6 +54,7 @@ class CpuBackend(Backend):
             to.manifest.cpu = CpuSpec(scratch_bytes(module), peak_flops, kernels)
             is_needed = any(HAND_WRITTEN in f.attrs for f in module.functions.values())
             linking = link_settings(cpu, is_needed)
-            self.link(probed, target, to, use_own_functions, fence_remainders, **linking)
+            own_functions = partial(use_own_functions, cpu=cpu)
+            self.link(probed, target, to, own_functions, fence_remainders, **linking)
         described = describe_kernels(module, self.imported.numbered)
         (to.folder / kernels).write_text(json.dumps(described))

@@ -1,4 +1,4 @@
-; The BF16 dot products, on words. TVM cannot give LLVM an operand of the type bfloat.
+; The BF16 dot products, on words, and rounding. TVM cannot give LLVM an operand of the type bfloat.
 
 declare <4 x float> @llvm.x86.avx512bf16.dpbf16ps.128(<4 x float>, <8 x bfloat>, <8 x bfloat>)
 
@@ -34,4 +34,12 @@ define <4 x float> @harness_bfdot_128(<4 x i32> %left, <4 x i32> %right, <4 x fl
   %b = bitcast <4 x i32> %right to <8 x bfloat>
   %total = call <4 x float> @llvm.aarch64.neon.bfdot.v4f32.v8bf16(<4 x float> %sums, <8 x bfloat> %b, <8 x bfloat> %a)
   ret <4 x float> %total
+}
+
+declare <16 x bfloat> @llvm.x86.avx512bf16.cvtneps2bf16.512(<16 x float>)
+
+define <16 x i16> @harness_to_bfloat16(<16 x float> %wide) {
+  %narrow = call <16 x bfloat> @llvm.x86.avx512bf16.cvtneps2bf16.512(<16 x float> %wide)
+  %bits = bitcast <16 x bfloat> %narrow to <16 x i16>
+  ret <16 x i16> %bits
 }

@@ -16,7 +16,7 @@ from tvm.script.ir_builder import tirx as T
 
 from harness.backends.cpu.target import Cpu
 from harness.ops.dtypes import BYTES, byte_size
-from harness.transforms.arithmetic import wrapping
+from harness.transforms.arithmetic import converted, wrapping
 
 EXTENSION = "harness.extension"  # A kernel's attribute: the extension of the CPU that it uses.
 
@@ -47,6 +47,12 @@ class Dot:
         if self.extension != "bf16":
             return nullcontext()
         return T.attr(0, "pragma_import_llvm", Path(__file__).with_name("bfloat16.ll").read_text())
+
+    def to_bfloat16(self, value: Any) -> Any:
+        """By one instruction, where there is one. Like the dot product, it drops denormals."""
+        if self.extension != "bf16" or _bits(value) != 512:
+            return converted(value, "bfloat16")
+        return viewed(tirx.call_pure_extern("uint16x16", "harness_to_bfloat16", value), "bfloat16")
 
     def words(self, weights: np.ndarray) -> np.ndarray:
         """From [taps, channels, columns] to [taps * words, columns]."""

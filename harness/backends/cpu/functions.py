@@ -1,13 +1,16 @@
 """exp, sigmoid, tanh and erf as plain arithmetic, which vectorises where libm's calls do not."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import tvm
 import tvm_ffi
 from tvm import tirx
 from tvm.ir import IRModule
+
+from harness.backends.cpu.target import Cpu
 
 ROUNDER = 1.5 * 2**23  # Adding it leaves a float32's integer part in the low bits.
 _LN2_HIGH, _LN2_LOW = 0.693359375, math.log(2) - 0.693359375
@@ -17,6 +20,9 @@ _ERF_LIMIT = 3.9
 _ERF_NUMERATOR = [1.1283791, 0.18966712, 0.052668124, 0.0037383593, 0.0002850626, 2.066472e-06]
 _ERF_DENOMINATOR = [1, 0.5014209, 0.113819085, 0.014914304, 0.0011573795, 3.8270027e-05]
 _LEAST_EXPONENT = -87
+# A minimax fit of 2^x from 0 to 1, within 1e-7.
+_EXP2_FRACTION = [1, 0.69315131, 0.24016445, 0.055799915, 0.0090170278, 0.0018671313]
+_AVX512_LANES, _DOWN_QUIETLY, _CURRENT_ROUNDING = 16, 9, 4
 _TANH_NEAR_ZERO = [1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835]
 
 
@@ -104,12 +110,29 @@ class _Formula:
         return tirx.Select(x < least, self.number(0), value * self.power_of_two(power))
 
 
-FORMULAS: dict[str, Callable[[_Formula, Any], Any]] = {
-    "tirx.exp": _Formula.exp,
-    "tirx.sigmoid": _Formula.sigmoid,
-    "tirx.tanh": _Formula.tanh,
-    "tirx.erf": _Formula.erf,
-}
+class _Avx512Formula(_Formula):
+    """Two instructions split off and apply the power of two, and need no clamps.
+
+    Rounding x / ln 2 costs as much accuracy as rounding x did, so `exp` itself does not use this.
+    """
+
+    def saturating_exp(self, x: Any) -> Any:
+        power = self.let(x * self.number(1 / math.log(2)))
+        fraction = self.let(self._instruction("reduce", power, _DOWN_QUIETLY))
+        return self._instruction("scalef", self.polynomial(fraction, _EXP2_FRACTION), power)
+
+    def softmax_exp(self, x: Any) -> Any:
+        is_tiny = x < self.number(_LEAST_EXPONENT)
+        return self.saturating_exp(tirx.Select(is_tiny, self.number(-math.inf), x))
+
+    def _instruction(self, name: str, *operands: Any) -> Any:
+        every_lane = self.number(0), tirx.const(0xFFFF, "uint16"), _CURRENT_ROUNDING
+        return tirx.call_llvm_pure_intrin(
+            "float32" + self.suffix, f"llvm.x86.avx512.mask.{name}.ps.512", *operands, *every_lane
+        )
+
+
+FORMULAS = {f"tirx.{name}": name for name in ("exp", "sigmoid", "tanh", "erf")}
 _SOFTMAX_EXP = "harness_softmax_exp"
 # TVM's formulas for these repeat the operand, so a chain of them would grow exponentially.
 _FROM_LIBM = ("tirx.atanh", "tirx.tan", "tirx.tanh")
@@ -119,14 +142,15 @@ def softmax_exp(x: Any) -> Any:
     return tirx.call_pure_extern(str(x.ty.dtype), _SOFTMAX_EXP, x)
 
 
-def use_own_functions(module: IRModule) -> IRModule:
-    callbacks = [((tirx.BufferStore, tirx.Bind), _expanded), (tirx.SeqStmt, _flattened)]
+def use_own_functions(module: IRModule, cpu: Cpu) -> IRModule:
+    expanded = partial(_expanded, cpu=cpu)
+    callbacks = [((tirx.BufferStore, tirx.Bind), expanded), (tirx.SeqStmt, _flattened)]
     for name, function in module.functions_items():
         module[name] = tvm_ffi.structural_map(function, callbacks)
     return module
 
 
-def _expanded(statement: Any) -> Any:
+def _expanded(statement: Any, cpu: Cpu) -> Any:
     """Intermediates go before the statement: TVM's analyser fails on a Let within a Let."""
     before: list[Any] = []
     guards: list[Any] = []
@@ -136,11 +160,13 @@ def _expanded(statement: Any) -> Any:
         if op.endswith(".if_then_else"):
             guards.append(call)
         is_softmax = op == "tirx.call_pure_extern" and call.args[0].value == _SOFTMAX_EXP
-        define = _Formula.softmax_exp if is_softmax else FORMULAS.get(op)
-        if define is None or call.ty.dtype.bits != 32:
+        name = "softmax_exp" if is_softmax else FORMULAS.get(op)
+        if name is None or call.ty.dtype.bits != 32:
             return _from_libm(call)
-        formula = _Formula(call.ty.dtype.lanes, before)
-        return define(formula, formula.let(call.args[-1]))
+        lanes = call.ty.dtype.lanes
+        kind = _Avx512Formula if lanes == cpu.lanes == _AVX512_LANES else _Formula
+        formula = kind(lanes, before)
+        return getattr(formula, name)(formula.let(call.args[-1]))
 
     changed = tvm_ffi.structural_map(statement, (tvm.ir.Call, replace))
     if before and guards:  # A guarded operand may not be there to read.

@@ -305,7 +305,9 @@ class _Task:
             def finished(writer: KernelWriter, fused: FusedOp, value: Any, *at: Any) -> Any:
                 if plan.dot.dtype != "bfloat16":
                     value = vectors.cast(viewed(value, "int32"), "float32")
-                return epilogue(writer, fused, value, *at)
+                value = epilogue(writer, fused, value, *at)
+                is_narrow = all(x.dtype == "bfloat16" for x in fused.results)
+                return plan.dot.to_bfloat16(value) if is_narrow else value
 
             finish_tile(self.writer, self.fused, vectors, spilled, finished)
 

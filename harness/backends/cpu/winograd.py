@@ -141,7 +141,7 @@ def winograd_body(fused: FusedOp, cpu: Cpu) -> Body | None:
                 _finish_patch(plan, writer, fused, epilogue, memory, (first, patch), panel)
 
     dot, pixels = transforms.dot, fused.shape[0]
-    name = f"winograd_{dot.dtype}" if anchor.x.is_narrow else "winograd"
+    name = "winograd" if isinstance(transforms, Floats) else f"winograd_{dot.dtype}"
     body = Body(name, (anchor.x.base, weights), plan.floats, write, dot.extension)
     if (
         is_fixed(pixels)

@@ -32,7 +32,8 @@ _NINTH, _LOST_BITS = pow(9, -1, 2**32), 6
 class Floats:
     """`direct_depth` is the channels that an instruction takes without Winograd's method."""
 
-    depth = direct_depth = 1
+    direct_depth: int = 1
+    depth = 1
     dot = Dot("float32", T.fma)
 
     def weights(self, weights: np.ndarray) -> np.ndarray:
@@ -106,17 +107,14 @@ class Integers:
 def transforms_for(anchor: Convolution, cpu: Cpu) -> Floats | Integers | None:
     """None where neither gives the right result."""
     x, weights = anchor.x, anchor.weights
-    if not x.is_narrow:
+    if x.dtype not in BYTES:
         # The sums of a quantised model's integers must be exact.
         is_whole = np.array_equal(weights, np.round(weights))
-        return None if is_whole or not np.isfinite(weights).all() else Floats()
+        if is_whole or not np.isfinite(weights).all():
+            return None
+        return Floats(2 if x.is_narrow and "bf16" in cpu.extensions else 1)
     channels, columns = weights.shape[2:]
-    if (
-        x.dtype not in BYTES
-        or cpu.machine != "x86_64"
-        or channels % 2
-        or min(channels, columns) < 8
-    ):
+    if cpu.machine != "x86_64" or channels % 2 or min(channels, columns) < 8:
         return None
     limits = np.iinfo(x.dtype)
     largest = 255 if isinstance(x.zero, View) else max(limits.max - x.zero, x.zero - limits.min)
