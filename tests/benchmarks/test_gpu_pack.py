@@ -91,7 +91,8 @@ def test_every_family(tmp_path, seed, precision):
     assert model["graph_with_transfers"]["nodes"] > model["graph"]["nodes"]
 
 
-@pytest.mark.parametrize("precision", ["fp16", pytest.param("fp32", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["fp16", "fp32"])
 def test_many_tiles(tmp_path, precision):
     net = Network()
     x = net.op("Relu", net.input("x", net.random.random((1, 72, 13, 11), np.float32)))

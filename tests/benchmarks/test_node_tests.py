@@ -13,7 +13,8 @@ def cases():
 
 
 @pytest.mark.parametrize(
-    "route", [pytest.param(x, marks=pytest.mark.slow) if x == "cuda" else x for x in ROUTES]
+    "route",
+    [pytest.param(x, marks=pytest.mark.slow) if x in ("cuda", "computed") else x for x in ROUTES],
 )
 def test_no_case_of_a_sample_does_worse_than_before(cases, route):
     """Each route has another sample. `make test-nodes` runs them all."""

@@ -70,7 +70,7 @@ def test_bench_names_what_it_could_not_run(cpu_artifact, trt_artifact):
     result = cli_json("bench", cpu_artifact, trt_artifact, "--duration", "0.05", "--threads", "1")
     timed, skipped = ([item["name"] for item in result[key]] for key in ("timings", "skipped"))
     assert timed[:2] == [cpu_artifact, "ONNX Runtime CPU"] and "OpenVINO CPU" in timed + skipped
-    assert [name for name in skipped if name != "OpenVINO CPU"] == [
+    assert [name for name in skipped if not name.startswith("OpenVINO CPU")] == [
         trt_artifact,
         *("ONNX Runtime CUDA", "ONNX Runtime TensorRT", "TensorRT alone"),
     ]

@@ -88,6 +88,7 @@ def test_memory_is_limited(tmp_path, monkeypatch):
         assert session.run(None, {"shape": np.int64([1000, 1000])})[0].shape == (1000, 1000)
 
 
+@pytest.mark.slow
 def test_a_long_loop_needs_no_stack_and_appends_in_constant_time(tmp_path):
     text = """g (int64 n, int64[1] x) => (int64[] total, int64[] grown, int64[] rows) {
         total, grown, rows = Loop(n, "", x, x)

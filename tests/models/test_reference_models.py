@@ -120,7 +120,7 @@ def assert_fp16_is_close(report, segmenter):
             assert detections[4:84].max() <= 0.08 and prototypes.max() <= 0.1
 
 
-@pytest.mark.parametrize("op", ["Resize", "Softmax"])
+@pytest.mark.parametrize("op", ["Resize", pytest.param("Softmax", marks=pytest.mark.slow)])
 def test_mixed_builds_replay_one_graph(segmenter, tmp_path, op):
     report, session = check_build(segmenter, tmp_path, "trt", noise(), 2e-3, exclude=[op])
     assert (len(report.regions), [item.op for item in report.fallback]) == (3, [op, op])
@@ -145,7 +145,10 @@ def test_exports_that_stock_tvm_splits_or_refuses(name, target, tmp_path):
 
 
 @pytest.mark.parametrize("target", ["trt", pytest.param("cpu", marks=pytest.mark.slow)])
-@pytest.mark.parametrize(("name", "share"), [("yolo11n-nms", 0.99), ("maskrcnn-tiny", 0.95)])
+@pytest.mark.parametrize(
+    ("name", "share"),
+    [("yolo11n-nms", 0.99), pytest.param("maskrcnn-tiny", 0.95, marks=pytest.mark.slow)],
+)
 def test_detectors_that_tensorrt_alone_refuses(name, share, target, tmp_path):
     report = cli_json(
         "compile", shared_model(name, tmp_path), "--target", target, "-o", tmp_path / "out"

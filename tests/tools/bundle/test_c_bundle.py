@@ -208,6 +208,7 @@ def test_without_tensorrt_the_build_says_what_is_missing(trt_artifact, run, tmp_
 
 
 @needs_cross_tools
+@pytest.mark.slow
 def test_an_aarch64_bundle_matches_under_qemu(run, small_model, tmp_path):
     artifact = bundled(small_model, tmp_path, host="aarch64")
     program = [*QEMU, built(artifact.parent) / "harness-run"]
@@ -216,6 +217,7 @@ def test_an_aarch64_bundle_matches_under_qemu(run, small_model, tmp_path):
 
 
 @needs_cross_tools
+@pytest.mark.slow
 def test_a_jetson_bundle_is_all_aarch64_and_needs_nothing_of_cuda_13(run, small_model, tmp_path):
     flags = "--precision=fp16", "--arch=orin-nano", "--host=aarch64", "--cuda-version=12"
     cli_json("compile", small_model, "--target=cuda", *flags, "-o", tmp_path / "built")
