@@ -12,7 +12,7 @@ EMULATE := $(shell nvidia-smi -L >/dev/null 2>&1 || echo --emulate)
 
 $(VENV)/installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --no-compile --editable '.[rtx,dev]'
+	$(BIN)/python -m pip install --quiet --editable '.[rtx,dev]'
 	touch $@
 
 $(DEMO)/yolo11n-seg.onnx: $(wildcard models/*.py) | $(VENV)/installed
