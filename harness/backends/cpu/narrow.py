@@ -306,8 +306,8 @@ class _Task:
                 if plan.dot.dtype != "bfloat16":
                     value = vectors.cast(viewed(value, "int32"), "float32")
                 value = epilogue(writer, fused, value, *at)
-                is_narrow = all(x.dtype == "bfloat16" for x in fused.results)
-                return plan.dot.to_bfloat16(value) if is_narrow else value
+                stores_bfloat16 = all(x.dtype == "bfloat16" for x in fused.results)
+                return plan.dot.to_bfloat16(value) if stores_bfloat16 else value
 
             finish_tile(self.writer, self.fused, vectors, spilled, finished)
 
